@@ -1,0 +1,123 @@
+"""COCO JSON files."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from detector_ood.data.dataset import Annotation, DatasetBuilder
+from detector_ood.data.locate import ImageFinder, MissingImagesError
+from detector_ood.errors import OODError
+from detector_ood.files import MIB, read_text
+
+MAX_JSON_BYTES = 2048 * MIB
+
+
+class _Entry(msgspec.Struct, gc=False):
+    id: int | float | str
+
+
+class _Image(_Entry):
+    file_name: str
+    width: float | None = None
+    height: float | None = None
+
+
+class _Category(_Entry):
+    name: str | int | float
+
+
+class _Object(msgspec.Struct, gc=False):
+    image_id: int | float | str
+    category_id: int | float | str
+    bbox: list[float] | None = None
+    segmentation: msgspec.Raw = msgspec.Raw(b"[]")  # decoded only where there is no box
+    iscrowd: bool | None = None
+    ignore: bool | None = None
+    id: int | float | str | None = None
+
+
+class _File(msgspec.Struct):
+    images: list[_Image]
+    categories: list[_Category]
+    annotations: list[_Object]
+
+
+_E = TypeVar("_E", bound=_Entry)
+
+
+def _key(identifier: float | str) -> str:
+    """One spelling for the id `1`, `1.0` and `"1"`."""
+    return str(identifier).strip().removesuffix(".0")
+
+
+def _by_id(entries: Iterable[_E], kind: str, path: Path) -> dict[str, _E]:
+    found: dict[str, _E] = {}
+    for entry in entries:
+        if found.setdefault(_key(entry.id), entry) != entry:
+            raise OODError(f"{path}: two {kind} have the id {entry.id!r}. Give each its own.")
+    return found
+
+
+def _corners(item: _Object) -> tuple[float, float, float, float]:
+    if item.bbox:
+        if len(item.bbox) != 4:
+            raise ValueError(f"`bbox` has {len(item.bbox)} numbers, not x, y, width and height")
+        x, y, width, height = item.bbox
+        return x, y, x + width, y + height
+    try:
+        polygons = msgspec.json.decode(item.segmentation, type=list[list[float]])
+        xs, ys = ([value for polygon in polygons for value in polygon[axis::2]] for axis in (0, 1))
+        return min(xs), min(ys), max(xs), max(ys)
+    except (ValueError, msgspec.DecodeError):
+        raise ValueError("it has neither a `bbox` nor a polygon") from None
+
+
+def is_coco(path: Path) -> bool:
+    """Whether a JSON file opens like a COCO file. Exports hold others too, such as Label Studio's `notes.json`."""
+    with path.open("rb") as file:
+        start = file.read(4 * MIB).replace(b"\0", b"")
+    return not path.name.startswith(("captions_", "person_keypoints_", "image_info_")) and (
+        b'"images"' in start or b'"annotations"' in start
+    )
+
+
+def split_name(path: Path) -> str:
+    """`val2017` for `instances_val2017.json`; `valid` for Roboflow's `valid/_annotations.coco.json`."""
+    return path.parent.name if path.name.startswith("_annotations") else path.stem.removeprefix("instances_")
+
+
+def read_coco(path: Path, builder: DatasetBuilder) -> None:
+    try:
+        content = msgspec.json.decode(read_text(path, MAX_JSON_BYTES), type=_File, strict=False)
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise OODError(f"{path} is not a whole COCO annotation file: {error}") from error
+    images = _by_id(content.images, "images", path)
+    names = {key: str(each.name).strip() for key, each in _by_id(content.categories, "categories", path).items()}
+    builder.declare(names.values())
+
+    objects = defaultdict(list)
+    for position, item in enumerate(content.annotations, 1):
+        where = f"annotation number {position}" if item.id is None else f"annotation id {item.id!r}"
+        image, category = _key(item.image_id), _key(item.category_id)
+        try:
+            if image not in images:
+                raise ValueError(f"image id {item.image_id!r} is not listed under `images`")
+            if category not in names:
+                raise ValueError(f"category id {item.category_id!r} is not listed under `categories`")
+            box = _corners(item)
+        except ValueError as error:
+            raise OODError(f"{path}, {where}: {error}.") from None
+        objects[image].append(Annotation(where, names[category], box, bool(item.ignore), bool(item.iscrowd)))
+
+    root = path.parent.parent if path.parent.name.lower() == "annotations" else path.parent
+    split = split_name(path)
+    finder = ImageFinder(root, [root / split, root / "images" / split, path.parent, root / "images"])
+    files = {key: finder.find(image.file_name, path) for key, image in images.items()}
+    if missing := [images[key].file_name for key, file in files.items() if file is None]:
+        raise MissingImagesError(path, missing, len(images), root)
+    for key, file in files.items():
+        if file:
+            builder.add(file, path, objects[key], stated_size=(images[key].width or 0, images[key].height or 0))

@@ -1,0 +1,84 @@
+"""Image files as upright 8-bit RGB, however they were stored."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import xxhash
+from PIL import ExifTags, Image, ImageOps
+
+from detector_ood.errors import OODError
+from detector_ood.files import StrPath
+
+IMAGE_SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff", ".ppm", ".pgm", ".gif", ".avif"}
+MAX_PIXELS = 170_000_000
+# Naming the decoders keeps Pillow from handing a disguised PostScript file to Ghostscript.
+_FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "PPM", "GIF", "AVIF")
+
+
+def is_image(path: Path) -> bool:
+    return path.suffix.lower() in IMAGE_SUFFIXES
+
+
+def files_below(folder: Path) -> list[Path]:
+    """Every file below a folder, in order, without hidden files and the leftovers of macOS archives."""
+    found, seen = [], set()
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        if (real := os.path.realpath(parent)) in seen:
+            folders.clear()
+            continue
+        seen.add(real)
+        folders[:] = sorted(name for name in folders if not name.startswith((".", "__MACOSX")))
+        found += [Path(parent, name) for name in sorted(names) if not name.startswith(".")]
+    return found
+
+
+@contextmanager
+def _opened(path: StrPath) -> Iterator[Image.Image]:
+    try:
+        with Image.open(path, formats=_FORMATS) as image:
+            if image.width * image.height > MAX_PIXELS:
+                raise Image.DecompressionBombError
+            yield image
+    except Image.DecompressionBombError as error:
+        raise OODError(f"{path} has more than {MAX_PIXELS:,} pixels. Scale it down or cut it into tiles.") from error
+    except (OSError, SyntaxError, ValueError) as error:
+        raise OODError(f"{path} cannot be read as an image ({error}). Replace or remove it.") from error
+
+
+def read_image(path: StrPath) -> Image.Image:
+    """The picture as a viewer shows it: EXIF rotation applied, 16 bits scaled to 8, alpha dropped."""
+    with _opened(path) as image:
+        image.load()
+        ImageOps.exif_transpose(image, in_place=True)
+        if image.mode == "F" or image.mode.startswith("I"):  # Pillow would clip these at 255
+            values = np.asarray(image)
+            top = 1 if image.mode == "F" else 65535
+            if not 0 <= values.min() <= values.max() <= top:
+                raise ValueError(f"its values leave the range 0 to {top}")
+            return Image.fromarray((values * np.float32(255 / top)).round().astype(np.uint8)).convert("RGB")
+        return (image.convert("RGBA") if "transparency" in image.info else image).convert("RGB")
+
+
+def upright_size(path: StrPath) -> tuple[int, int, int]:
+    """Width and height after EXIF rotation, and the EXIF orientation (1 is upright)."""
+    with _opened(path) as image:
+        orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
+        # Pillow already reports a TIFF's upright size.
+        sideways = orientation in (5, 6, 7, 8) and image.format != "TIFF"
+        return (image.height, image.width, orientation) if sideways else (image.width, image.height, orientation)
+
+
+def image_id(path: StrPath) -> int:
+    """A 63-bit hash of the file, which follows it through renames."""
+    return xxhash.xxh3_64_intdigest(Path(path).read_bytes()) >> 1
+
+
+def checked_image_id(path: StrPath) -> int:
+    """`image_id`, after making sure that the whole file decodes."""
+    with _opened(path) as image:
+        image.draft("L", (1, 1))  # a JPEG then decodes at an eighth of its size
+        image.load()
+    return image_id(path)

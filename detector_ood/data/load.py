@@ -1,0 +1,163 @@
+"""Telling which format a path holds, and choosing a split of it."""
+
+import logging
+import os
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+from detector_ood.data import coco, voc, yolo
+from detector_ood.data.dataset import Dataset, DatasetBuilder
+from detector_ood.data.images import files_below, is_image
+from detector_ood.data.locate import MissingImagesError
+from detector_ood.errors import OODError, listing
+from detector_ood.files import StrPath
+
+log = logging.getLogger(__name__)
+
+Reader = Callable[[DatasetBuilder], object]
+WHOLE = ""  # the key of the reader for all images, where that is not simply every split in turn
+_ALIASES = {"valid": "val", "validation": "val", "training": "train", "testing": "test"}
+
+
+def load_dataset(path: StrPath, split: str | None = None) -> Dataset:
+    """Read a COCO JSON file, a YOLO `data.yaml` or `obj.data`, or a folder in COCO, VOC or YOLO layout.
+
+    A folder of images alone gives an unlabelled data set. Without `split`, all images are read.
+    """
+    return open_dataset(path, split, preferred=())
+
+
+def open_dataset(data: StrPath | Dataset, split: str | None, preferred: Sequence[str]) -> Dataset:
+    """As `load_dataset`, but without `split` it takes the first of the `preferred` splits that the data has."""
+    if isinstance(data, Dataset):
+        return data
+    path = Path(os.path.abspath(os.path.expanduser(data)))
+    if not path.exists():
+        raise OODError(f"The data set {data} does not exist. Check the path.")
+    readers = _folder_readers(path) if path.is_dir() else _file_readers(path)
+    split = split or next((name for name in preferred if _named(name, readers)), None)
+    builder = DatasetBuilder()
+    for reader in _choose(readers, split, path):
+        reader(builder)
+    dataset = builder.build()
+    if not dataset:
+        raise OODError(f"{path} has no images" + (f" in split {split!r}." if split else "."))
+    for note, count in dataset.notes.items():
+        log.warning("%r: %s %s", path.name, f"{count:,}", note)
+    return dataset
+
+
+def _canonical(split: str) -> str:
+    name = split.lower().rstrip("0123456789")
+    return _ALIASES.get(name, name)
+
+
+def _named(split: str, readers: dict[str, Reader]) -> list[str]:
+    if split in readers:
+        return [split]
+    with_year = split[-1].isdigit()
+    return [name for name in readers if name and not with_year and _canonical(name) == _canonical(split)]
+
+
+def _choose(readers: dict[str, Reader], split: str | None, path: Path) -> list[Reader]:
+    splits = [name for name in readers if name != WHOLE]
+    unsplit = not any(_canonical(name) in ("train", "val", "test") for name in splits)
+    if split and len(names := _named(split, readers)) == 1:
+        return [readers[names[0]]]
+    if split and not (split == "train" and unsplit):
+        raise OODError(f"{path} has no single split called {split!r}. Its splits: {listing(splits)}.")
+    if WHOLE in readers:
+        return [readers[WHOLE]]
+    if unsplit and len(readers) > 1:
+        # Several annotation files over one folder are alternatives. Only one that has its images can be meant.
+        complete = []
+        for name, reader in readers.items():
+            with suppress(MissingImagesError):
+                reader(DatasetBuilder())
+                complete.append(name)
+        if len(complete) != 1:
+            raise OODError(f"{path} has several annotation files. Name one, or give its split: {listing(splits)}.")
+        log.warning("%r: reading split %r, the only one whose images are all there", path.name, complete[0])
+        return [readers[complete[0]]]
+    return list(readers.values())
+
+
+def _file_readers(path: Path) -> dict[str, Reader]:
+    suffix = path.suffix.lower()
+    if suffix == ".json":
+        return {coco.split_name(path): partial(coco.read_coco, path)}
+    if suffix == ".xml":
+        return {WHOLE: partial(voc.read_voc, _voc_root(path.parent), [path])}
+    if suffix in (".yaml", ".yml", ".data"):
+        config = yolo.read_config(path)
+        if not (splits := yolo.splits_of(config)):
+            raise OODError(f"{path} names no images. Add a `train`, `val` or `test` entry.")
+        return {split: partial(yolo.read_yolo_split, path, config, split) for split in splits}
+    if is_image(path):
+        return {WHOLE: partial(_read_unlabelled, [path])}
+    raise OODError(f"{path} is not a data set. Give a COCO .json, a YOLO .yaml or .data, or a folder.")
+
+
+def _voc_root(folder: Path) -> Path:
+    return folder.parent if folder.name.lower() == "annotations" else folder
+
+
+def _folder_readers(root: Path) -> dict[str, Reader]:
+    files = files_below(root)
+
+    def ending(*suffixes: str) -> list[Path]:
+        return [file for file in files if file.suffix.lower() in suffixes]
+
+    configs = [file for file in ending(".yaml", ".yml", ".data") if file.parent == root]
+    configs = [file for file in configs if "names" in yolo.read_config(file)]
+    if configs := [file for file in configs if file.stem == "data"] or configs:
+        if len(configs) > 1:
+            raise OODError(f"{root} has several data files: {listing(file.name for file in configs)}. Name one.")
+        return _file_readers(configs[0])
+    if jsons := [file for file in ending(".json") if coco.is_coco(file)]:
+        names = [coco.split_name(file) for file in jsons]
+        if len(set(names)) < len(names):
+            names = [file.parent.name for file in jsons]
+        if len(set(names)) < len(names):
+            raise OODError(f"{root} has several annotation files: {listing(jsons)}. Name one.")
+        return {name: partial(coco.read_coco, file) for name, file in zip(names, jsons, strict=True)}
+    if xmls := ending(".xml"):
+        root = _voc_root(root)
+        readers = _by_split_folder(root, xmls, lambda folder, part: partial(voc.read_voc_folder, folder, part))
+        for image_set in sorted(root.glob("ImageSets/Main/*.txt")):
+            if "_" not in image_set.stem:  # `cat_train.txt` is a classification list
+                readers[image_set.stem] = partial(voc.read_voc_image_set, root, xmls, image_set)
+        return readers
+
+    images = list(filter(is_image, files))
+    if names_files := list(filter(yolo.is_names_file, files)):
+        class_names = yolo.read_names(names_files[0])
+        if any(yolo.read_names(file) != class_names for file in names_files):
+            raise OODError(f"The class lists {listing(names_files)} differ. Open one split's folder at a time.")
+        return _by_split_folder(root, images, lambda _, part: partial(yolo.read_yolo, part, class_names))
+    stems = {image.stem for image in images}
+    if labels := [file for file in ending(".txt", ".json") if file.stem in stems]:
+        raise OODError(
+            f"{root} has label files, such as {labels[0].name!r}, that cannot be read on their own. For YOLO labels, "
+            "add a `classes.txt` or open the `data.yaml`. Export other formats as COCO, Pascal VOC or YOLO."
+        )
+    return _by_split_folder(root, images, lambda _, part: partial(_read_unlabelled, part))
+
+
+def _by_split_folder(root: Path, files: list[Path], reader: Callable[[Path, list[Path]], Reader]) -> dict[str, Reader]:
+    """A reader for all files, and one for each `train`, `val` or `test` folder among them."""
+    splits: dict[str, list[Path]] = {}
+    for file in files:
+        folders = file.relative_to(root).parts[:-1]
+        if name := next((name for name in folders if _canonical(name) in ("train", "val", "test")), None):
+            splits.setdefault(name, []).append(file)
+    readers = {name: reader(root / name if (root / name).is_dir() else root, part) for name, part in splits.items()}
+    return {WHOLE: reader(root, files), **readers}
+
+
+def _read_unlabelled(images: Sequence[Path], builder: DatasetBuilder) -> None:
+    builder.labelled = False
+    for image in images:
+        builder.add(image, image)

@@ -1,0 +1,154 @@
+"""YOLO label files, as Darknet, Ultralytics, labelImg, CVAT and Roboflow lay them out."""
+
+import math
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from detector_ood.data.dataset import Annotation, DatasetBuilder
+from detector_ood.data.images import files_below, is_image
+from detector_ood.data.locate import ImageFinder, MissingImagesError, folded, relocate
+from detector_ood.errors import OODError, listing
+from detector_ood.files import MIB, read_lines, read_text, read_yaml
+
+MAX_LABEL_BYTES = 16 * MIB
+_SPLIT_KEYS = ("train", "val", "valid", "validation", "test")
+
+
+def parse_row(row: str, names: Sequence[str], keypoint_values: int = 0) -> tuple[str, tuple[float, ...]]:
+    """The class name and relative xyxy box of `class cx cy w h`, or of a polygon `class x y x y x y ...`."""
+    try:
+        label, *values = map(float, row.split())
+    except ValueError:
+        raise ValueError(f"{row[:60]!r} is not a row of numbers, with points for decimals and spaces between") from None
+    if not (label.is_integer() and 0 <= label < len(names)):
+        raise ValueError(f"class {label:g} has no name; the names cover 0 to {len(names) - 1}")
+    if not all(map(math.isfinite, values)):
+        raise ValueError("a coordinate is not a finite number")
+    if len(values) == 4 + keypoint_values:
+        x, y, width, height = values = values[:4]
+        box = x - width / 2, y - height / 2, x + width / 2, y + height / 2
+    elif len(values) >= 6 and len(values) % 2 == 0:
+        box = min(values[::2]), min(values[1::2]), max(values[::2]), max(values[1::2])
+    else:
+        raise ValueError(f"{len(values) + 1} columns are neither `class cx cy w h` nor a polygon")
+    if max(map(abs, values)) > 2:
+        raise ValueError("the coordinates look like pixels; divide them by the image's width and height")
+    return names[int(label)], box
+
+
+def read_names(path: Path) -> list[str]:
+    """One class a line. A line's number is its id, so a gap cannot be passed over."""
+    names = [line.strip() for line in read_text(path).rstrip().split("\n")]
+    if "" in names:
+        raise OODError(f"{path}, line {names.index('') + 1} is empty, which leaves the class ids in doubt. Remove it.")
+    return names
+
+
+def is_names_file(path: Path) -> bool:
+    return path.name.lower() in ("classes.txt", "labels.txt") or path.suffix.lower() in (".names", ".labels")
+
+
+def _names_in(config: dict[str, Any], path: Path) -> list[str]:
+    names = config.get("names")
+    if isinstance(names, str) and names and (file := relocate(names, [path.parent])):
+        names = read_names(file)
+    if isinstance(names, dict) and names and all(str(key).isdecimal() and len(key) < 6 for key in names):
+        by_id = {int(key): name for key, name in names.items()}
+        names = [by_id.get(label, "") for label in range(max(by_id) + 1)]
+    if not (names and isinstance(names, list) and all(isinstance(name, str) for name in names)):
+        raise OODError(f"{path}: `names` should list the classes, or name a file that does.")
+    stated = config.get("nc") or config.get("classes")
+    if isinstance(stated, str) and stated != str(len(names)):
+        raise OODError(f"{path} counts {stated} classes but names {len(names)}: {listing(names)}. Make them agree.")
+    return [name.strip() for name in names]
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    """An Ultralytics `data.yaml` or a Darknet `obj.data`."""
+    if path.suffix.lower() != ".data":
+        return read_yaml(path)
+    pairs = (line.partition("=") for line in read_lines(path) if not line.startswith("#"))
+    return {key.strip(): value.strip() for key, _, value in pairs}
+
+
+def splits_of(config: dict[str, Any]) -> list[str]:
+    return [key for key in _SPLIT_KEYS if config.get(key) and config[key] not in ("null", "~", "None")]
+
+
+def read_yolo_split(path: Path, config: dict[str, Any], split: str, builder: DatasetBuilder) -> None:
+    names = _names_in(config, path)
+    root = relocate(config["path"], [path.parent]) if isinstance(config.get("path"), str) else None
+    bases = [root, path.parent] if root else [path.parent]
+    images = []
+    for written in config[split] if isinstance(config[split], list) else [config[split]]:
+        entry = relocate(written, bases) if isinstance(written, str) else None
+        # All of `images/` is no stand-in for a `val/images` that is gone, nor is the split's parent.
+        if entry is None or (entry.name == "images" and len(splits_of(config)) > 1 and _lost_split(written, entry)):
+            raise OODError(f"{path}: the images of `{split}` were not found at {str(written)[:200]!r}. Correct it.")
+        images += filter(is_image, files_below(entry)) if entry.is_dir() else _listed_images(entry, bases)
+    shape = config.get("kpt_shape", ["0"])
+    if not (isinstance(shape, list) and all(isinstance(size, str) and size.isdecimal() for size in shape)):
+        raise OODError(f"{path}: `kpt_shape` should be two whole numbers.")
+    read_yolo(images, names, builder, math.prod(map(int, shape)))
+
+
+def _lost_split(written: str, entry: Path) -> bool:
+    parent = Path(written.replace("\\", "/")).parent.name
+    return parent in _SPLIT_KEYS and parent != entry.parent.name
+
+
+def _listed_images(path: Path, bases: Sequence[Path]) -> list[Path]:
+    finder = ImageFinder(bases[0], [path.parent, *bases])
+    found = [(line, finder.find(line, path)) for line in read_lines(path) if not line.startswith("#")]
+    if missing := [line for line, image in found if image is None]:
+        raise MissingImagesError(path, missing, len(found), bases[0])
+    return [image for _, image in found if image]
+
+
+def _label_folders(folder: Path) -> list[Path]:
+    """Where labels for the images of a folder may be: under `labels` in place of the last `images`, or beside them."""
+    parts = folder.parts
+    depths = [depth for depth, part in enumerate(parts) if part.lower() in ("images", "jpegimages")]
+    if not depths:
+        return [folder, folder / "labels", folder.parent / "labels"]
+    return [*(Path(*parts[: depths[-1]], name, *parts[depths[-1] + 1 :]) for name in ("labels", "Labels")), folder]
+
+
+def _read_labels(path: Path, names: Sequence[str], keypoint_values: int) -> list[Annotation]:
+    objects = []
+    for number, row in enumerate(read_text(path, MAX_LABEL_BYTES).split("\n"), 1):
+        if row := row.partition("#")[0].strip():
+            try:
+                name, box = parse_row(row, names, keypoint_values)
+                if not name:
+                    raise ValueError(f"class {row.split()[0]} has no name")
+            except ValueError as error:
+                raise OODError(f"{path}, line {number}: {error}.") from None
+            objects.append(Annotation(f"line {number}", name, box))
+    return objects
+
+
+def read_yolo(images: Sequence[Path], names: Sequence[str], builder: DatasetBuilder, keypoint_values: int = 0) -> None:
+    @cache
+    def label_files(folder: Path) -> dict[str, Path]:
+        files = (file for each in reversed(_label_folders(folder)) for file in each.glob("*.[tT][xX][tT]"))
+        return {folded(file.stem): file for file in files if not file.name.startswith(".") and not is_names_file(file)}
+
+    labels = [label_files(image.parent).get(folded(image.stem)) for image in images]
+    if images and not any(labels):
+        raise OODError(
+            f"None of the {len(images):,} images in {images[0].parent} has a label file. Put each `NAME.txt` beside "
+            "its image, or in a `labels` folder that mirrors `images`."
+        )
+    builder.declare(filter(None, names))
+    for image, path in zip(images, labels, strict=True):
+        builder.add(image, path or image, _read_labels(path, names, keypoint_values) if path else [], relative=True)
+    builder.notes["images without a label file (read as holding no object)"] += labels.count(None)
+    for folder in {image.parent for image in images}:
+        present = {folded(file.stem) for file in folder.iterdir() if is_image(file)}
+        strays = [file for stem, file in label_files(folder).items() if stem not in present]
+        builder.notes["label files without an image (left out)"] += sum(
+            file.stem.lower() not in _SPLIT_KEYS and not file.name.startswith("README") for file in strays
+        )

@@ -1,0 +1,25 @@
+"""The one exception that the library raises for input it cannot use."""
+
+from collections.abc import Iterable
+from importlib import import_module
+from itertools import islice
+from types import ModuleType
+
+
+class OODError(ValueError):
+    """Something a user can put right. The message names the cause and the remedy."""
+
+
+def listing(items: Iterable[object], limit: int = 8) -> str:
+    """The first few items, quoted so that spaces and control characters show."""
+    shown = [repr(str(item)) for item in islice(items, limit + 1)]
+    return ", ".join(shown[:limit]) + (", ..." if len(shown) > limit else "") or "none"
+
+
+def require(module: str, package: str | None = None) -> ModuleType:
+    """Import an optional dependency, or say how to install it."""
+    try:
+        return import_module(module)
+    except ModuleNotFoundError as error:
+        name = package or module.partition(".")[0]
+        raise OODError(f"This needs {name} ({error}). Install it with: pip install {name}") from error
