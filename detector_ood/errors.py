@@ -16,6 +16,11 @@ def listing(items: Iterable[object], limit: int = 8) -> str:
     return ", ".join(shown[:limit]) + (", ..." if len(shown) > limit else "") or "none"
 
 
+def printable(text: object) -> str:
+    """Users' text with its control characters spelt out, so that a name cannot steer a terminal."""
+    return "".join(char if char.isprintable() or char == "\n" else repr(char)[1:-1] for char in str(text))
+
+
 def require(module: str, package: str | None = None) -> ModuleType:
     """Import an optional dependency, or say how to install it."""
     try:

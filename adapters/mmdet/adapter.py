@@ -1,0 +1,161 @@
+"""Any single-stage, two-stage or transformer detector, by its base class."""
+
+import copy
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+import torch
+from mmcv.transforms import Compose
+from mmdet.models import DetectionTransformer, SingleStageDetector, TwoStageDetector
+from mmdet.utils import get_test_pipeline_cfg
+from mmengine.model import BaseTTAModel
+from mmengine.registry import DefaultScope
+from PIL.Image import Image
+from torch import Tensor, nn
+
+from detector_ood.capture import Adapter, Capture, Detections, Tap
+from detector_ood.capture.detections import scaled
+from detector_ood.data import Dataset
+from detector_ood.errors import OODError
+from detector_ood.head.scores import Scores
+from detector_ood.wrapping.scorer import Scorer
+
+_NO_TTA = "Test-time augmentation is not supported: a merged box has no logits of its own. Turn it off."
+
+
+def _uses_soft_nms(config: Any) -> bool:
+    return isinstance(config, Mapping) and (config.get("type") == "soft_nms" or any(map(_uses_soft_nms, config.values())))
+
+
+def _classifiers(head: nn.Module, width: int) -> list[Any]:
+    """The head's layers that could give class logits. Tracing tells which of them did."""
+    activated = [part for block in head.modules() if getattr(block, "with_activation", False) for part in block.modules()]
+    return [
+        layer
+        for name, layer in head.named_modules()
+        if "cls" in name and layer not in activated
+        if (isinstance(layer, nn.Linear) and layer.out_features == width)
+        or (isinstance(layer, nn.Conv2d) and layer.out_channels % width == 0)
+    ]
+
+
+def _levels(output: Any) -> list[Tensor]:
+    return [output] if isinstance(output, Tensor) else list(output)
+
+
+class MMDetAdapter(Adapter):
+    def __init__(self, detector: Any) -> None:
+        super().__init__(detector)
+        name = type(detector).__name__
+        if isinstance(detector, BaseTTAModel):
+            raise OODError(_NO_TTA)
+        if isinstance(detector, TwoStageDetector) and detector.with_bbox:
+            stages = detector.roi_head.bbox_head
+            stages = list(stages) if isinstance(stages, nn.ModuleList) else [stages]
+            # Cascades average their stages' logits. Sparse R-CNN, which has no RPN scores, uses the last alone.
+            heads = stages[-1:] if hasattr(detector.roi_head, "proposal_feature_channel") else stages
+            self.width = getattr(getattr(heads[-1], "fc_cls", None), "out_features", 0)
+        elif isinstance(detector, SingleStageDetector | DetectionTransformer) and hasattr(detector, "bbox_head"):
+            heads = [detector.bbox_head]
+            self.width = getattr(detector.bbox_head, "cls_out_channels", 0)
+        else:
+            raise OODError(f"{name} is not supported: it is not a single-stage, two-stage or transformer box detector.")
+        if _uses_soft_nms(detector.test_cfg):
+            raise OODError("Soft-NMS is not supported: it makes new scores. Set the NMS type in `test_cfg` to 'nms'.")
+        self.classifiers = [layer for head in heads for layer in _classifiers(head, self.width)] if self.width else []
+        if not self.classifiers:
+            raise OODError(f"{name} is not supported: its {type(heads[-1]).__name__} has no per-box class logits.")
+        self.stage_count, self.label_count = len(heads), heads[-1].num_classes
+        self.activation = "sigmoid" if self.width == self.label_count else "softmax"
+        self.views = ("logits", "head", "backbone", "mid", *["neck"] * detector.with_neck)
+
+    @property
+    def class_names(self) -> Sequence[str] | None:  # type: ignore[override]
+        names = (getattr(self.detector, "dataset_meta", None) or {}).get("classes", ())
+        return list(names) if len(names) == self.label_count else None
+
+    def run(
+        self, views: Collection[str], /, batch_inputs: Tensor, batch_data_samples: Any, rescale: bool = True
+    ) -> tuple[Any, list[Detections]]:
+        if any(sample.get("flip") for sample in batch_data_samples):
+            raise OODError(_NO_TTA)
+        detector = self.detector
+        taps = [
+            ("backbone", Tap(detector.backbone, lambda output: _levels(output)[-1:])),
+            ("mid", Tap(detector.backbone, lambda output: _levels(output)[-2:][:1])),
+        ]
+        if detector.with_neck:
+            taps.append(("neck", Tap(detector.neck, lambda output: _levels(output)[-4:])))
+        capture = Capture(self.classifiers, self.width, taps, views)
+        with capture.recording():
+            output = type(detector).predict(detector, batch_inputs, batch_data_samples, rescale=rescale)
+        found = []
+        for index, sample in enumerate(output):
+            kept = sample.pred_instances
+            boxes = kept.bboxes.float()
+            own = scaled(boxes, *sample.scale_factor) if rescale else boxes
+            # A backbone may run twice (DetectoRS); its first pass is the one on the image.
+            maps = {name: levels if name == "neck" else levels[:1] for name, levels in capture.maps(index).items()}
+            views_of_boxes = self._rows(capture, kept), maps, own, batch_inputs.shape[-2:]
+            picture = partial(self._picture, batch_inputs[index])
+            found.append(Detections(boxes, kept.scores, kept.labels, *views_of_boxes, picture, own))
+        return output, found
+
+    def _rows(self, capture: Capture, kept: Any) -> dict[str, Tensor]:
+        call, position = capture.locate(kept.scores)
+        if not np.array_equal(capture.columns(call, position), kept.labels.cpu().numpy()):
+            raise OODError(f"{type(self.detector).__name__} is not supported: its labels are not its logits' columns.")
+        if self.stage_count == 1 or not len(call):
+            return capture.rows(call, position)
+        if len(capture.calls) != self.stage_count:
+            raise OODError(f"{type(self.detector).__name__} is not supported: its stages do not each classify once.")
+        stages = [capture.rows(np.full_like(call, stage), position) for stage in range(self.stage_count)]
+        return stages[-1] | {"logits": torch.stack([stage["logits"] for stage in stages]).mean(0)}
+
+    def _picture(self, pixels: Tensor) -> Tensor:
+        preprocessor = self.detector.data_preprocessor
+        if getattr(preprocessor, "_enable_normalize", False):
+            pixels = pixels * preprocessor.std + preprocessor.mean
+        return (pixels if getattr(preprocessor, "_channel_conversion", False) else pixels.flip(0)) / 255
+
+    def attach(self, output: Any, scores: Sequence[Scores]) -> Any:
+        for sample, each in zip(output, scores, strict=True):
+            sample.pred_instances.set_data(each.fields())
+        return output
+
+    def wrap(self, scorer: Scorer) -> Any:
+        """A second handle on the same layers, so every MMDetection API takes it for the detector that it is."""
+        twin = copy.copy(self.detector)
+        twin.predict = ScoredPredict(type(self)(twin), lambda: scorer)
+        return twin
+
+    @cached_property
+    def _pipeline(self) -> Compose:
+        if not hasattr(self.detector, "cfg"):
+            raise OODError("The detector has no `cfg` to prepare images with. Build it with `init_detector`.")
+        steps = copy.deepcopy(get_test_pipeline_cfg(self.detector.cfg))
+        steps[0]["type"] = "mmdet.LoadImageFromNDArray"
+        with DefaultScope.overwrite_default_scope("mmdet"):
+            return Compose([step for step in steps if "LoadAnnotations" not in str(step["type"])])
+
+    def detect(self, images: Sequence[Image], views: Collection[str], min_confidence: float) -> list[Detections]:
+        packed = [self._pipeline({"img": np.array(image)[..., ::-1].copy(), "img_id": 0}) for image in images]
+        data = self.detector.data_preprocessor({key: [each[key] for each in packed] for key in packed[0]}, False)
+        return self.run(views, self.as_input(data["inputs"]), data["data_samples"])[1]
+
+    def dataset(self, data: Any, split: str | None) -> Dataset | None:
+        from detector_ood_adapters.mmdet.data import dataset_of
+
+        return dataset_of(data, split)
+
+
+class ScoredPredict:
+    """Stands in for a detector's `predict`, which `forward`, `test_step` and `val_step` all call."""
+
+    def __init__(self, adapter: MMDetAdapter, scorer: Callable[[], Scorer]) -> None:
+        self.adapter, self.scorer = adapter, scorer
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.scorer().call(self.adapter, *args, **kwargs)

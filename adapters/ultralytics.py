@@ -1,0 +1,146 @@
+"""Ultralytics YOLO (v8 and newer) and RT-DETR, through `model.predict` and `Results`."""
+
+import copy
+from collections.abc import Callable, Collection, Iterable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from PIL.Image import Image
+from torch import Tensor
+from ultralytics.engine.model import Model
+from ultralytics.engine.results import Results
+
+from detector_ood.capture import Adapter, Capture, Detections
+from detector_ood.capture.detections import scaled
+from detector_ood.errors import OODError
+from detector_ood.head.scores import FIELDS, Scores
+from detector_ood.wrapping.scorer import Scorer
+from detector_ood_adapters.yolo_layers import feature_taps
+
+OnBatch = Callable[[list[Results], list[Detections]], list[Results]]
+
+
+class ScoredResults(Results):
+    """`Results` with the three fields, which follow it through indexing, tracking, `.cpu()` and `.numpy()`."""
+
+    def _apply(self, fn: str, *args: Any, **kwargs: Any) -> "ScoredResults":
+        result = super()._apply(fn, *args, **kwargs)
+        result.__class__ = ScoredResults
+        for name in FIELDS:
+            values = getattr(self, name)
+            if isinstance(values, Tensor) or fn == "__getitem__":
+                values = getattr(values, fn)(*args, **kwargs).reshape(-1)
+            elif fn in ("to", "cuda"):
+                values = getattr(torch.as_tensor(values), fn)(*args, **kwargs)
+            if name == "is_ood" and isinstance(values, Tensor):
+                values = values.bool()  # `.to(dtype)` is meant for the numbers
+            setattr(result, name, values)
+        return result
+
+
+def _classifiers(head: Any) -> list[Any]:
+    if hasattr(head, "dec_score_head"):
+        return [head.dec_score_head[head.decoder.eval_idx]]
+    return [branch[-1] for branch in (head.one2one_cv3 if head.end2end else head.cv3)]
+
+
+def _picture(result: Results) -> Tensor:
+    return torch.from_numpy(np.ascontiguousarray(result.orig_img[..., ::-1])).permute(2, 0, 1) / 255
+
+
+class _CapturingPredictor:
+    """Mixed into the model's own predictor class."""
+
+    ood_views: Collection[str]
+    ood_on_batch: OnBatch
+    ood_end2end: bool
+    args: Any
+    model: Any
+
+    def inference(self, pixels: Tensor, *args: Any, **kwargs: Any) -> Any:
+        network = self.model.model
+        head = network.model[-1]
+        if self.args.augment or self.args.compile or getattr(head, "end2end", False) != self.ood_end2end:
+            raise OODError(
+                "Test-time augmentation (`augment`), `compile` and switching heads with `nms` are not supported. "
+                "To use the NMS-free head, set `model.model.end2end = True` before fitting and wrapping."
+            )
+        self._capture = Capture(_classifiers(head), head.nc, feature_taps(network, head.f), self.ood_views)
+        with self._capture.recording():
+            return super().inference(pixels, *args, **kwargs)  # type: ignore[misc]
+
+    def postprocess(self, predictions: Any, pixels: Tensor, *args: Any, **kwargs: Any) -> list[Results]:
+        capture = vars(self).pop("_capture")
+        with capture.trace:
+            results = super().postprocess(predictions, pixels, *args, **kwargs)  # type: ignore[misc]
+            confidences = [result.boxes.conf for result in results]
+        height, width = pixels.shape[-2:]
+        stretched = hasattr(self.model.model.model[-1], "dec_score_head")  # RT-DETR does not letterbox
+        found = []
+        for index, (result, scores) in enumerate(zip(results, confidences, strict=True)):
+            boxes, (rows, columns) = result.boxes.xyxy, result.orig_shape
+            x, y = (width / columns, height / rows) if stretched else (min(width / columns, height / rows),) * 2
+            own = scaled(boxes, x, y) + boxes.new_tensor([width - x * columns, height - y * rows] * 2) / 2
+            views = capture.rows(*capture.locate(scores)), capture.maps(index), own, (height, width)
+            found.append(Detections(boxes, scores, result.boxes.cls.long(), *views, partial(_picture, result)))
+        return self.ood_on_batch(results, found)
+
+
+class UltralyticsAdapter(Adapter):
+    activation = "sigmoid"
+
+    def __init__(self, detector: Any) -> None:
+        super().__init__(detector)
+        if not isinstance(detector, Model) or not isinstance(detector.model, torch.nn.Module):
+            raise OODError("From Ultralytics, pass the `YOLO` or `RTDETR` object of a PyTorch model, not an export.")
+        head = detector.model.model[-1]
+        if detector.task not in ("detect", "segment", "pose") or hasattr(head, "cv4") and detector.task == "detect":
+            raise OODError(f"Ultralytics models with a {type(head).__name__} head are not supported: they need upright boxes and fixed classes.")
+        self.label_count = head.nc
+        names = [str(detector.names[label]) for label in range(head.nc)]
+        self.class_names = None if names == list(map(str, range(head.nc))) else names
+        self._extractor: Any = None
+
+    def check_eval_mode(self) -> None:
+        """The predictor sets evaluation mode itself."""
+
+    def weights(self) -> Iterable[Tensor]:
+        fused = copy.deepcopy(self.detector.model).float().fuse(verbose=False)  # as the predictor runs it
+        return list(fused.state_dict().values())
+
+    def _twin(self, views: Collection[str], on_batch: OnBatch) -> Any:
+        """The same weights behind a predictor of our own, which leaves the user's model and its predictor alone."""
+        twin = copy.copy(self.detector)
+        twin.predictor, twin.ood_adapter = None, self
+        twin.callbacks = {event: list(callbacks) for event, callbacks in twin.callbacks.items()}
+        load = self.detector._smart_load
+        end2end = getattr(twin.model.model[-1], "end2end", False)
+        settings = {"ood_views": views, "ood_on_batch": staticmethod(on_batch), "ood_end2end": end2end}
+        predictor = type("Predictor", (_CapturingPredictor, load("predictor")), settings)
+        twin._smart_load = lambda key: predictor if key == "predictor" else load(key)
+        return twin
+
+    def wrap(self, scorer: Scorer) -> Any:
+        return self._twin(scorer.views, lambda results, found: self.attach(results, scorer(found)))
+
+    def run(self, views: Collection[str], /, *args: Any, **kwargs: Any) -> tuple[Any, list[Detections]]:
+        def keep(results: list[Results], found: list[Detections]) -> list[Results]:
+            for result, detections in zip(results, found, strict=True):
+                vars(result)["ood_detections"] = detections
+            return results
+
+        if self._extractor is None or self._extractor[0] != set(views):
+            self._extractor = set(views), self._twin(views, keep)
+        results = self._extractor[1].predict(*args, **kwargs)
+        return results, [vars(result).pop("ood_detections") for result in results]
+
+    def attach(self, output: Any, scores: Sequence[Scores]) -> Any:
+        for result, each in zip(output, scores, strict=True):
+            result.__class__ = ScoredResults
+            vars(result).update(each.fields())
+        return output
+
+    def detect(self, images: Sequence[Image], views: Collection[str], min_confidence: float) -> list[Detections]:
+        return self.run(views, list(images), conf=min_confidence, verbose=False, device=self.detector.device)[1]

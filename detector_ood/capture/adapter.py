@@ -1,0 +1,106 @@
+"""What the library needs to know of a detector framework, and how the right adapter is found."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterable, Sequence
+from functools import cached_property
+from importlib.metadata import entry_points
+from typing import TYPE_CHECKING, Any
+
+import torch
+from PIL.Image import Image
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from detector_ood.capture.detections import Detections
+from detector_ood.data import Dataset
+from detector_ood.errors import OODError, listing
+
+if TYPE_CHECKING:
+    from detector_ood.head.scores import Scores
+    from detector_ood.wrapping.scorer import Scorer
+
+ENTRY_POINT_GROUP = "detector_ood.adapters"
+
+
+class Adapter(ABC):
+    """One detector, as the library sees it. The constructor raises `OODError` for a model it cannot handle."""
+
+    views: Sequence[str] = ("logits", "head", "neck", "backbone", "mid")  # those that the architecture has
+    class_names: Sequence[str] | None = None  # by label, if the detector carries them
+    label_count: int
+    activation = "softmax"  # or "sigmoid": what turns its logits into scores
+
+    def __init__(self, detector: Any) -> None:
+        self.detector = detector
+
+    @abstractmethod
+    def run(self, views: Collection[str], /, *args: Any, **kwargs: Any) -> tuple[Any, list[Detections]]:
+        """Call the detector with its own arguments. Returns its untouched output, and each image's boxes."""
+
+    @abstractmethod
+    def attach(self, output: Any, scores: Sequence["Scores"]) -> Any:
+        """`output` with each image's three fields added."""
+
+    @abstractmethod
+    def detect(self, images: Sequence[Image], views: Collection[str], min_confidence: float) -> list[Detections]:
+        """Detect on RGB pictures, prepared as the framework prepares them. Weaker boxes may be left out."""
+
+    @property
+    def class_columns(self) -> tuple[int, int]:
+        """The range of logits that are classes, and not background or objectness. It ends at the last label."""
+        return 0, self.label_count
+
+    def wrap(self, scorer: "Scorer") -> Any:
+        """What `wrap_with_ood` returns."""
+        from detector_ood.wrapping.module import WrappedDetector
+
+        return WrappedDetector(self, scorer)
+
+    def weights(self) -> Iterable[Tensor]:
+        """The tensors that tell this detector from another."""
+        return [each for each in self.detector.state_dict().values() if isinstance(each, Tensor)]
+
+    def dataset(self, data: Any, split: str | None) -> Dataset | None:
+        """The framework's own kind of data set as a `Dataset`, or None if `data` is not of that kind."""
+        return None
+
+    def check_eval_mode(self) -> None:
+        if self.detector.training or any(module.training for module in self._mode_dependent):
+            raise OODError("The detector is in training mode, which changes its outputs. Call `.eval()` on it first.")
+
+    @cached_property
+    def _mode_dependent(self) -> list[nn.Module]:
+        return [module for module in self.detector.modules() if isinstance(module, _BatchNorm | nn.Dropout)]
+
+    def as_input(self, pixels: Tensor) -> Tensor:
+        """On the detector's device, in its precision."""
+        return pixels.to(next(self.detector.parameters()))
+
+
+def check_pixel_range(pixels: Tensor, limit: float = 4) -> None:
+    """Catch images scaled 0 to 255, on which a detector gives nonsense without complaint."""
+    if pixels.dtype == torch.uint8 or (pixels.numel() and pixels[..., ::16, ::16].amax() > limit):
+        raise OODError("The images look scaled 0 to 255, but this detector expects 0 to 1. Divide them by 255.")
+
+
+def adapter_for(detector: Any) -> Adapter:
+    """The adapter whose entry point is named after the module of the detector's class, or of a base class."""
+    if isinstance(detector, Adapter):
+        return detector
+    if isinstance(adapter := getattr(detector, "ood_adapter", None), Adapter):
+        return adapter
+    if hasattr(detector, "_orig_mod"):
+        raise OODError(
+            "A detector that is compiled whole hides its logits. Compile its backbone alone, as in "
+            "`detector.backbone.body = torch.compile(detector.backbone.body)`, and wrap the detector."
+        )
+    known = sorted(entry_points(group=ENTRY_POINT_GROUP), key=lambda entry: -len(entry.name))
+    for base in type(detector).__mro__:
+        for entry in known:
+            if f"{base.__module__}.{base.__name__}.".startswith(f"{entry.name}."):
+                return entry.load()(detector)
+    raise OODError(
+        f"{type(detector).__name__} is not a supported detector. There are adapters for "
+        f"{listing(sorted(entry.name for entry in known), 20)}. Pass the model itself, without DataParallel or another "
+        "wrapper, or write an adapter (docs/adapters.md)."
+    )

@@ -1,0 +1,1 @@
+"""From familiar boxes to a calibrated head."""

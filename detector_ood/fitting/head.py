@@ -1,0 +1,58 @@
+"""From checked boxes to a head."""
+
+import logging
+from collections.abc import Sequence
+
+import torch
+
+from detector_ood.errors import OODError, listing
+from detector_ood.files import StrPath
+from detector_ood.fitting.boxes import Boxes
+from detector_ood.fitting.density import fit_density
+from detector_ood.head.checkpoint import Checkpoint
+from detector_ood.head.head import MAX_SEEN_IMAGES, OODHead, fit_calibration
+from detector_ood.head.info import HeadInfo
+from detector_ood.head.inputs import checked_views
+from detector_ood.recipe import Recipe, load_recipe
+from detector_ood.records.records import DetectorInfo
+
+log = logging.getLogger(__name__)
+MIN_BOXES = 20
+
+
+def fit_head(
+    boxes: Boxes,
+    recipe: StrPath | Recipe,
+    seed: int,
+    class_names: Sequence[str] | None,
+    unknowns: Boxes | None,
+    detector: DetectorInfo | None = None,
+) -> OODHead:
+    recipe = load_recipe(recipe)
+    if len(boxes) < MIN_BOXES:
+        raise OODError(
+            f"Too few boxes to fit on: {len(boxes)}, where at least {MIN_BOXES} are needed, and 20 a class are better. "
+            "Only detections that lie on a labelled object of their own class count. Add images, and check the class names."
+        )
+    names = list(class_names or map(str, range(int(boxes.labels.max()) + 1)))
+    if boxes.labels.max() >= len(names):
+        raise OODError(f"The label {int(boxes.labels.max())} has no name among the {len(names)} class names.")
+    sizes = {name: boxes.views[name].shape[1] for name in recipe.views if name in boxes.views}
+    if unknowns is not None:
+        if not len(unknowns) or "size" not in recipe.views:
+            raise OODError("The examples of unknowns cannot be used: they gave no box, or the recipe has no weights to set.")
+        checked_views(unknowns.views, unknowns.labels, sizes)
+
+    with torch.no_grad(), torch.autocast("cpu", enabled=False):
+        density, scores, labels = fit_density(boxes, len(names), recipe, seed, unknowns)
+        calibration = fit_calibration(scores.nan_to_num(-1e30, -1e30, -1e30), labels, len(names))
+    sizes = {name: size for name, size in sizes.items() if name in (*density.view_weights, "size")}
+    images, counts = boxes.images.unique(), boxes.labels.bincount(minlength=len(names)).tolist()
+    seen = torch.cat([images, unknowns.images if unknowns else images]).unique()[: MAX_SEEN_IMAGES if detector else 0]
+    head = OODHead(Checkpoint(HeadInfo(recipe, names, counts, len(images), sizes, detector), density, calibration, seen))
+    if head.uncovered_classes:
+        log.warning(
+            "The fit had no box of %s. Such boxes are scored against the other classes, so they are flagged more often.",
+            listing(head.uncovered_classes, 20),
+        )
+    return head

@@ -1,0 +1,75 @@
+"""Fitting the model of one view."""
+
+from collections.abc import Collection
+
+import torch
+from torch import Tensor
+
+from detector_ood.fitting.boxes import Boxes, even_sample, folds_by_image
+from detector_ood.flows import Flow, fit_flow
+from detector_ood.head.terms import ViewModel, prepared
+from detector_ood.recipe import Recipe
+
+RANK = 256
+PROTOTYPES = 3072  # with RANK, this bounds a checkpoint's size whatever the number of boxes
+_MAX_ROWS = 40_000  # a covariance gains nothing from more
+_SOFTNESS = 2.0
+
+
+def fit_early_stopped(x: Tensor, boxes: Boxes, recipe: Recipe, seed: int, title: str) -> Flow:
+    """A flow on `x`, one row for each of `boxes`, that stops by a seventh of their images."""
+    held = folds_by_image(boxes, 7, seed) == 0
+    _, labels = boxes.labels.unique(return_inverse=True)
+    sets = (x[~held], labels[~held]), (x[held], labels[held])
+    return fit_flow(*sets, int(labels.max()) + 1, recipe.flow, recipe.training, seed, title)
+
+
+def _shrinkage(residuals: Tensor, covariance: Tensor) -> float:
+    """Ledoit and Wolf's weight for the mean variance."""
+    count, size = residuals.shape
+    total = covariance.square().sum()
+    noise = (residuals.square().sum(1).double().square().mean() - total) / count
+    return float((noise / (total - covariance.trace() ** 2 / size)).nan_to_num(1).clamp(1e-4, 1))
+
+
+def fit_view(view: str, boxes: Boxes, class_count: int, terms: Collection[str], recipe: Recipe, seed: int) -> ViewModel:
+    """The labels of `boxes` are class indices below `class_count`. A class without boxes gets the overall mean."""
+    everything = boxes
+    boxes = boxes[torch.from_numpy(even_sample(boxes.labels.numpy(), _MAX_ROWS, seed))] if len(boxes) > _MAX_ROWS else boxes
+    x, classes = prepared(view, boxes.views[view]), boxes.labels
+    centre, counts = x.mean(0), classes.bincount(minlength=class_count + 1)
+    x = x - centre
+    means = torch.zeros(class_count + 1, x.shape[1]).index_add_(0, classes, x) / counts.clamp(min=1)[:, None]
+    residuals = x - means[classes]
+    within = (residuals.T @ residuals / len(x)).double()
+    spread_of_means = means.double() * (counts / len(x)).sqrt()[:, None]
+
+    leading = torch.linalg.eigh(within + spread_of_means.T @ spread_of_means).eigenvectors[:, -RANK:]
+    variances, turn = torch.linalg.eigh(leading.T @ within @ leading)
+    axes = (leading @ turn).T.to(torch.float16 if x.shape[1] > RANK else torch.float32)
+    off_subspace = (within.trace() - variances.sum()) / max(x.shape[1] - RANK, 1)
+    variances = torch.cat([variances, off_subspace[None]]).clamp(min=0).float()
+    mean_variance, shrinkage = max(float(within.trace()) / x.shape[1], 1e-10), _shrinkage(residuals, within)
+    shrunk = (1 - shrinkage) * variances + shrinkage * mean_variance
+
+    scale = shrunk[:-1].rsqrt()
+    _, strengths, directions = torch.linalg.svd(spread_of_means.float() @ axes.float().T * scale, full_matrices=False)
+    tensors = {
+        "centre": centre,
+        "axes": axes,
+        "variances": shrunk,
+        "soft_variances": variances + _SOFTNESS * mean_variance,
+        "means": means @ axes.float().T,
+        "between": directions * (strengths / (1 + strengths**2).sqrt())[:, None] * scale,
+    }
+    if "neighbour" in terms or "direction" in terms:
+        chosen = torch.from_numpy(even_sample(classes.numpy(), PROTOTYPES, seed))
+        prototypes = x[chosen] @ axes.float().T
+        tensors |= {"prototypes": prototypes if view == "logits" else prototypes.half(), "prototype_classes": classes[chosen]}
+    if "flow" not in terms:
+        return ViewModel(tensors)
+    flow_axes = turn[-recipe.subspace :].float() / variances[:-1].topk(min(recipe.subspace, len(turn))).values.mean().clamp(min=1e-10).sqrt()
+    inputs = (prepared(view, everything.views[view]) - centre) @ (flow_axes @ axes.float()).T
+    flow = fit_early_stopped(inputs, everything, recipe, seed, f"Fitting {view}")
+    low, median, high = flow.score(inputs[:: len(inputs) // 8192 + 1]).quantile(torch.tensor([0.25, 0.5, 0.75]))
+    return ViewModel(tensors | {"flow_axes": flow_axes, "flow_scale": torch.stack([median, high - low + 1e-3])}, flow)

@@ -1,0 +1,1 @@
+"""The paper's experiments that are not a table of methods: toy densities, t-SNE and ablations."""

@@ -1,0 +1,124 @@
+"""Records on disk: a folder with `records.json` and one safetensors file for each shard of images."""
+
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save
+
+from detector_ood.errors import OODError, listing
+from detector_ood.files import StrPath, read_text, write_whole
+from detector_ood.recipe import EncoderSpec
+from detector_ood.records.records import COLUMNS, DetectorInfo, Records
+from detector_ood.versions import decode_versioned
+
+FORMAT_VERSION = 1
+MANIFEST = "records.json"
+
+
+class Manifest(msgspec.Struct, frozen=True):
+    detector: DetectorInfo
+    truth_names: list[str]
+    views: list[str]
+    encoder: EncoderSpec | None
+    min_confidence: float
+    data_digest: str  # of the images and their labels, in order
+    shard_count: int
+    format_version: int = FORMAT_VERSION
+
+
+def is_store(path: object) -> bool:
+    return isinstance(path, str | Path) and Path(path, MANIFEST).is_file()
+
+
+@dataclass(frozen=True)
+class RecordStore:
+    folder: Path
+    manifest: Manifest
+
+    @classmethod
+    def open(cls, folder: StrPath) -> "RecordStore":
+        path = Path(folder, MANIFEST)
+        if not path.is_file():
+            raise OODError(f"{folder} holds no records. Make them with `detector-ood extract`.")
+        return cls(Path(folder), decode_versioned(read_text(path), Manifest, FORMAT_VERSION, path))
+
+    @classmethod
+    def create_or_resume(cls, folder: StrPath, manifest: Manifest) -> "RecordStore":
+        if not Path(folder, MANIFEST).exists():
+            if any(Path(folder).glob("shard-*.safetensors")):
+                raise OODError(f"{folder} has shards but no {MANIFEST}. Delete it, or choose another folder.")
+            write_whole(Path(folder, MANIFEST), msgspec.json.encode(manifest))
+        store = cls.open(folder)
+        earlier = store.manifest
+        if reason := earlier.detector.difference(manifest.detector.fingerprint):
+            raise OODError(f"{folder} holds another detector's records: {reason}. Choose another folder.")
+        settings = ("truth_names", "views", "encoder", "min_confidence", "data_digest", "shard_count")
+        if changed := [name for name in settings if getattr(earlier, name) != getattr(manifest, name)]:
+            raise OODError(f"{folder} holds records of other data or settings ({listing(changed)}). Choose another folder.")
+        return store
+
+    def shard_path(self, index: int) -> Path:
+        return self.folder / f"shard-{index:06}.safetensors"
+
+    def write_shard(self, index: int, arrays: Mapping[str, np.ndarray], image_paths: list[str]) -> None:
+        contiguous = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
+        write_whole(self.shard_path(index), save(contiguous, {"image_paths": msgspec.json.encode(image_paths).decode()}))
+
+    @contextmanager
+    def _shard(self, index: int) -> Iterator[Any]:
+        path = self.shard_path(index)
+        if not path.exists():
+            raise OODError(f"The records in {self.folder} are unfinished. Run the same `extract` again to finish them.")
+        try:
+            with safe_open(path, "numpy") as shard:
+                yield shard
+        except (SafetensorError, KeyError, TypeError, ValueError) as error:
+            raise OODError(f"{path} is damaged ({error}). Delete it and run the same `extract` again.") from error
+
+    def columns(self, *names: str) -> list[np.ndarray]:
+        """Whole columns, without the memory that the views would take."""
+        parts = []
+        for index in range(self.manifest.shard_count):
+            with self._shard(index) as shard:
+                parts.append([shard.get_tensor(name) for name in names])
+        return [np.concatenate(column) for column in zip(*parts, strict=True)]
+
+    def view_widths(self) -> dict[str, int]:
+        with self._shard(0) as shard:
+            return {name: shard.get_slice(f"views.{name}").get_shape()[1] for name in self.manifest.views}
+
+    def load(self, views: Collection[str] | None = None, keep: np.ndarray | None = None) -> Records:
+        """The rows of the mask `keep`, or all. The logits are always read, and views that the records lack never."""
+        names = [name for name in self.manifest.views if views is None or name in ("logits", *views)]
+        total = len(self.columns("outcome")[0]) if keep is None else int(keep.sum())
+        keys = [*COLUMNS, *(f"views.{name}" for name in names)]
+        arrays: dict[str, np.ndarray] = {}
+        image_ids, paths, read, filled = [], [], 0, 0
+        for index in range(self.manifest.shard_count):
+            with self._shard(index) as shard:
+                count = shard.get_slice("outcome").get_shape()[0]
+                rows = np.arange(count) if keep is None else np.flatnonzero(keep[read : read + count])
+                for key in keys:
+                    values = shard.get_tensor(key)
+                    if key not in arrays:
+                        arrays[key] = np.empty((total, *values.shape[1:]), values.dtype)
+                    arrays[key][filled : filled + len(rows)] = values[rows] + len(paths) if key == "image" else values[rows]
+                image_ids.append(shard.get_tensor("image_ids"))
+                paths += msgspec.json.decode(shard.metadata()["image_paths"], type=list[str])
+            read, filled = read + count, filled + len(rows)
+        return Records(
+            **{name: arrays[name] for name in COLUMNS},
+            views={name: torch.from_numpy(arrays[f"views.{name}"]) for name in names},
+            image_ids=np.concatenate(image_ids),
+            image_paths=paths,
+            detector=self.manifest.detector,
+            truth_names=self.manifest.truth_names,
+            encoder=self.manifest.encoder,
+        )

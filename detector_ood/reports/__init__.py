@@ -1,0 +1,1 @@
+"""Results for people: terminal tables, annotated pictures, plots and the HTML report."""

@@ -1,0 +1,52 @@
+"""Photos with their boxes marked familiar or unknown."""
+
+import io
+from collections.abc import Sequence
+
+from msgspec import Struct
+from PIL import Image, ImageDraw, ImageFont
+
+from detector_ood.errors import printable
+
+FAMILIAR, UNKNOWN = "#0072b2", "#d55e00"  # distinct with any kind of colour blindness
+
+
+class Box(Struct):
+    box: list[float]
+    label: str
+    confidence: float
+    ood_log_likelihood: float
+    ood_p_value: float
+    is_ood: bool
+    view_shares: dict[str, float]
+
+    @property
+    def caption(self) -> str:
+        verdict = f"UNKNOWN, not {self.label}" if self.is_ood else f"{self.label}, familiar"
+        return printable(f"{verdict} (p {self.ood_p_value:.2g})")
+
+
+def annotated(image: Image.Image, boxes: Sequence[Box]) -> Image.Image:
+    image = image.copy()
+    draw, unit = ImageDraw.Draw(image), max(max(image.size) // 320, 1)
+    font, taken = ImageFont.load_default(9 + 3 * unit), []
+    boxes = sorted(boxes, key=lambda each: each.is_ood)
+    for each in boxes:
+        draw.rectangle(each.box, outline=UNKNOWN if each.is_ood else FAMILIAR, width=unit + 1)
+    for each in reversed(boxes):
+        _, _, width, height = (side + 2 * unit for side in draw.textbbox((0, 0), each.caption, font))
+        x = max(min(each.box[0], image.width - width), 0)
+        # Above the box, inside its top or at its bottom: the first place that no other caption has.
+        places = [max(min(y, image.height - height), 0) for y in (each.box[1] - height, each.box[1], each.box[3])]
+        free = [y for y in places if not any(x < r and left < x + width and y < b and t < y + height for left, t, r, b in taken)]
+        if free:
+            taken.append((x, free[0], x + width, free[0] + height))
+            draw.rectangle(taken[-1], fill=UNKNOWN if each.is_ood else FAMILIAR)
+            draw.text((x + unit, free[0]), each.caption, "white", font)
+    return image
+
+
+def as_jpeg(image: Image.Image) -> bytes:
+    buffer = io.BytesIO()
+    image.save(buffer, "JPEG", quality=88)
+    return buffer.getvalue()
