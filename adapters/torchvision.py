@@ -52,7 +52,11 @@ class TorchvisionAdapter(Adapter):
         backbone = self.detector.backbone
         if isinstance(self.detector, SSD):  # its extra layers follow the trunk's two maps
             trunk = Tap(backbone, lambda output: _levels(output)[:2][-1:])
-            return [("neck", Tap(backbone, _levels)), ("backbone", trunk), ("mid", Tap(backbone, lambda o: _levels(o)[:1]))]
+            return [
+                ("neck", Tap(backbone, _levels)),
+                ("backbone", trunk),
+                ("mid", Tap(backbone, lambda o: _levels(o)[:1])),
+            ]
         if not hasattr(backbone, "body"):
             return [("backbone", Tap(backbone, lambda output: _levels(output)[-1:]))]
         return [
@@ -61,7 +65,9 @@ class TorchvisionAdapter(Adapter):
             ("mid", Tap(backbone.body, lambda output: _levels(output)[-2:][:1])),
         ]
 
-    def run(self, views: Collection[str], /, images: Sequence[Tensor], targets: Any = None) -> tuple[Any, list[Detections]]:
+    def run(
+        self, views: Collection[str], /, images: Sequence[Tensor], targets: Any = None
+    ) -> tuple[Any, list[Detections]]:
         transform = self.detector.transform
         if max(transform.image_mean) <= 1 and max(transform.image_std) <= 1:
             for image in images:

@@ -112,7 +112,9 @@ class TransformersAdapter(Adapter):
     def _picture(self, pixels: Tensor) -> Tensor:
         if not self.processor.do_normalize:
             return pixels
-        mean, std = (pixels.new_tensor(each).view(3, 1, 1) for each in (self.processor.image_mean, self.processor.image_std))
+        mean, std = (
+            pixels.new_tensor(each).view(3, 1, 1) for each in (self.processor.image_mean, self.processor.image_std)
+        )
         return pixels * std + mean
 
     def attach(self, output: Any, scores: Sequence[Scores]) -> Any:

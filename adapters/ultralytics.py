@@ -65,7 +65,7 @@ class _CapturingPredictor:
         if self.args.augment or self.args.compile or getattr(head, "end2end", False) != self.ood_end2end:
             raise OODError(
                 "Test-time augmentation (`augment`), `compile` and switching heads with `nms` are not supported. "
-                "To use the NMS-free head, set `model.model.end2end = True` before fitting and wrapping."
+                "To use the NMS-free head, set `model.overrides['nms'] = False` before fitting and wrapping."
             )
         self._capture = Capture(_classifiers(head), head.nc, feature_taps(network, head.f), self.ood_views)
         with self._capture.recording():
@@ -97,7 +97,9 @@ class UltralyticsAdapter(Adapter):
             raise OODError("From Ultralytics, pass the `YOLO` or `RTDETR` object of a PyTorch model, not an export.")
         head = detector.model.model[-1]
         if detector.task not in ("detect", "segment", "pose") or hasattr(head, "cv4") and detector.task == "detect":
-            raise OODError(f"Ultralytics models with a {type(head).__name__} head are not supported: they need upright boxes and fixed classes.")
+            raise OODError(
+                f"Ultralytics models with a {type(head).__name__} head are not supported: they need upright boxes and fixed classes."
+            )
         self.label_count = head.nc
         names = [str(detector.names[label]) for label in range(head.nc)]
         self.class_names = None if names == list(map(str, range(head.nc))) else names
@@ -107,8 +109,14 @@ class UltralyticsAdapter(Adapter):
         """The predictor sets evaluation mode itself."""
 
     def weights(self) -> Iterable[Tensor]:
-        fused = copy.deepcopy(self.detector.model).float().fuse(verbose=False)  # as the predictor runs it
-        return list(fused.state_dict().values())
+        return list(self._as_predicted().state_dict().values())
+
+    def _as_predicted(self) -> Any:
+        """A copy of the network as `predict` would run it: fused, and with the one head that it would choose."""
+        settings = self.detector.overrides | {"mode": "predict", "device": self.detector.device, "save": False}
+        predictor = self.detector._smart_load("predictor")(overrides=settings)
+        predictor.setup_model(copy.deepcopy(self.detector.model), verbose=False)
+        return predictor.model.model
 
     def _twin(self, views: Collection[str], on_batch: OnBatch) -> Any:
         """The same weights behind a predictor of our own, which leaves the user's model and its predictor alone."""
@@ -116,7 +124,7 @@ class UltralyticsAdapter(Adapter):
         twin.predictor, twin.ood_adapter = None, self
         twin.callbacks = {event: list(callbacks) for event, callbacks in twin.callbacks.items()}
         load = self.detector._smart_load
-        end2end = getattr(twin.model.model[-1], "end2end", False)
+        end2end = getattr(self._as_predicted().model[-1], "end2end", False)
         settings = {"ood_views": views, "ood_on_batch": staticmethod(on_batch), "ood_end2end": end2end}
         predictor = type("Predictor", (_CapturingPredictor, load("predictor")), settings)
         twin._smart_load = lambda key: predictor if key == "predictor" else load(key)

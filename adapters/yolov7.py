@@ -39,7 +39,9 @@ class YOLOv7Adapter(Adapter):
             raise OODError("A TracedModel hides its feature maps. Wrap the model in place of tracing it (--no-trace).")
         self.head = detector.model[-1]
         if type(self.head).__name__ not in ("Detect", "IDetect", "IAuxDetect"):
-            raise OODError(f"YOLOv7 with a {type(self.head).__name__} head is not supported: use Detect, IDetect or IAuxDetect.")
+            raise OODError(
+                f"YOLOv7 with a {type(self.head).__name__} head is not supported: use Detect, IDetect or IAuxDetect."
+            )
         self.label_count = self.head.nc
         unnamed = list(detector.names) == [str(label) for label in range(self.label_count)]
         self.class_names = None if unnamed else list(detector.names)
@@ -70,7 +72,9 @@ class YOLOv7Adapter(Adapter):
         _passes[output[0]] = capture, pixels, output[1][: self.head.nl]
         return output
 
-    def run(self, views: Collection[str], /, nms: Nms, prediction: Tensor, *args: Any, **kwargs: Any) -> tuple[Any, list[Detections]]:
+    def run(
+        self, views: Collection[str], /, nms: Nms, prediction: Tensor, *args: Any, **kwargs: Any
+    ) -> tuple[Any, list[Detections]]:
         if prediction not in _passes:
             raise OODError("`run_nms` needs the very tensor that the wrapped model returned: `model(images)[0]`.")
         capture, pixels, raw = _passes[prediction]
@@ -85,7 +89,9 @@ class YOLOv7Adapter(Adapter):
             rows = _rows(candidates, [each[index] for each in raw], levels if "head" in views else None)
             maps, boxes = {**capture.maps(index), "neck": levels}, kept[:, :4]
             picture = partial(torch.select, pixels, 0, index)
-            found.append(Detections(boxes, scores, kept[:, 5].long(), rows, maps, boxes, pixels.shape[-2:], picture, boxes))
+            found.append(
+                Detections(boxes, scores, kept[:, 5].long(), rows, maps, boxes, pixels.shape[-2:], picture, boxes)
+            )
         return output, found
 
     def attach(self, output: Any, scores: Sequence[Scores]) -> Any:

@@ -28,14 +28,21 @@ def main(name: str, coco_json: str = "") -> None:
     elif name == "voc":  # the detector learnt from `train`, so the flow is fitted on `val`
         module = import_module("benchmarks.detectors.voc_frcnn")
         files = {"train": "instances_val.json", "test": "instances_test.json"}
-        keep(name, module.build(), {key: load_dataset(RUNS / "voc-os" / file) for key, file in files.items()}, module.CLASSES)
+        keep(
+            name,
+            module.build(),
+            {key: load_dataset(RUNS / "voc-os" / file) for key, file in files.items()},
+            module.CLASSES,
+        )
     elif name == "detr":
         coco, photos = load_dataset(coco_json), load_dataset(AQUARIUM.with_name("data.yaml"))
         photos = photos.renamed({"penguin": "bird", "puffin": "bird"})
         splits = {"test": photos, "train": coco[:2400], "val": coco[2400:]}
         detr = from_hub("AutoModelForObjectDetection", "facebook/detr-resnet-50")
         # The backbone alone runs in bfloat16, which more than halves the hour that this takes on one core.
-        import_module("benchmarks.detectors.training").in_bfloat16(detr.model.backbone.to(memory_format=torch.channels_last))
+        import_module("benchmarks.detectors.training").in_bfloat16(
+            detr.model.backbone.to(memory_format=torch.channels_last)
+        )
         keep(name, detr, splits)
     else:
         keep(name, import_module(f"benchmarks.detectors.aquarium_{name}").build(), aquarium)

@@ -1,8 +1,10 @@
+# The best that needs no second network. docs/method.md explains the terms, and docs/accuracy.md what each adds.
 terms:
-  logits: { flow: 1, gaussian: 1, contrast: 1 }
-  backbone: { flow: 1, gaussian: 1, contrast: 1, neighbour: 1, direction: 1 }
-  mid: { flow: 1, gaussian: 1, contrast: 1, neighbour: 1, direction: 1 }
+  logits: { gaussian: 1.5 }
+  backbone: { flow: 1, contrast: 1, direction: 1 }
+  mid: { flow: 1, neighbour: 3 }
 learn: [backbone, mid]
+subspace: 32
 flow:
   blocks: 4
   layers: 2
@@ -14,5 +16,5 @@ flow:
   sigma: 0.2
 training:
   batch_size: 256
-  epochs: 40
-  steps: 800
+  epochs: 30
+  steps: 600

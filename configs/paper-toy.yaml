@@ -5,7 +5,7 @@ flow:
   architecture: realnvp
   blocks: 4
   layers: 2
-  width: 32
+  width: 64
   acceptance_layers: 2
   acceptance_width: 128
   dropout: 0
@@ -16,9 +16,9 @@ flow:
   beta: 1
   sigma: 0.01
 training:
-  learning_rate: 0.006
+  learning_rate: 0.008
   batch_size: 512
-  steps: 2500
+  steps: 3000
   patience: 1
 variants:
   gaussian: &five { flow: { blocks: 5 } }

@@ -71,6 +71,14 @@ def write_whole(path: StrPath, content: bytes | str) -> None:
             partial.unlink()
 
 
+def check_writable(path: Path) -> None:
+    folder = next(parent for parent in path.absolute().parents if parent.exists())
+    if path.is_dir() or not folder.is_dir() or not os.access(folder, os.W_OK):
+        raise OODError(
+            f"{path} cannot be written: it is a folder, or lies where you may not write. Choose another path."
+        )
+
+
 def refuse_overwriting(outputs: Iterable[StrPath | None], inputs: Iterable[StrPath | None]) -> None:
     """Raise if an output is one of the inputs, under any name."""
 

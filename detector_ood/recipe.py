@@ -41,7 +41,9 @@ class Recipe(Struct, frozen=True, forbid_unknown_fields=True):
     flow: FlowSpec = FlowSpec()
     training: TrainingSpec = TrainingSpec()
     encoder: EncoderSpec = EncoderSpec()
-    variants: dict[str, dict[str, dict[str, str]]] = msgspec.field(default_factory=dict)  # settings that differ by variant
+    variants: dict[str, dict[str, dict[str, str]]] = msgspec.field(
+        default_factory=dict
+    )  # settings that differ by variant
 
     @property
     def views(self) -> list[str]:

@@ -26,12 +26,16 @@ _NO_TTA = "Test-time augmentation is not supported: a merged box has no logits o
 
 
 def _uses_soft_nms(config: Any) -> bool:
-    return isinstance(config, Mapping) and (config.get("type") == "soft_nms" or any(map(_uses_soft_nms, config.values())))
+    return isinstance(config, Mapping) and (
+        config.get("type") == "soft_nms" or any(map(_uses_soft_nms, config.values()))
+    )
 
 
 def _classifiers(head: nn.Module, width: int) -> list[Any]:
     """The head's layers that could give class logits. Tracing tells which of them did."""
-    activated = [part for block in head.modules() if getattr(block, "with_activation", False) for part in block.modules()]
+    activated = [
+        part for block in head.modules() if getattr(block, "with_activation", False) for part in block.modules()
+    ]
     return [
         layer
         for name, layer in head.named_modules()

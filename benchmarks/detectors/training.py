@@ -31,7 +31,10 @@ def augmented(sample: Sample, names: Sequence[str], size: int) -> Example:
     boxes = whole.clamp(0, size)
     visible = (boxes[:, 2:] - boxes[:, :2]).prod(1) > 0.4 * (whole[:, 2:] - whole[:, :2]).prod(1)
     if random.random() < 0.5:
-        pixels, boxes = pixels.flip(-1), boxes[:, [2, 1, 0, 3]] * torch.tensor([-1, 1] * 2) + torch.tensor([size, 0] * 2)
+        pixels, boxes = (
+            pixels.flip(-1),
+            boxes[:, [2, 1, 0, 3]] * torch.tensor([-1, 1] * 2) + torch.tensor([size, 0] * 2),
+        )
     labels = torch.tensor([names.index(name) for name in sample.class_names], dtype=torch.long)
     return pixels, boxes[visible], labels[visible]
 

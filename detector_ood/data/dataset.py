@@ -49,9 +49,13 @@ class Dataset(Sequence[Sample]):
     def renamed(self, names: Mapping[str, str]) -> "Dataset":
         """The same data with some classes called as the detector calls them. Several may get one name."""
         if absent := names.keys() - self.class_names:
-            raise OODError(f"The data has no class {listing(absent)} to rename. It has {listing(self.class_names, 100)}.")
+            raise OODError(
+                f"The data has no class {listing(absent)} to rename. It has {listing(self.class_names, 100)}."
+            )
         samples = [replace(each, class_names=[names.get(name, name) for name in each.class_names]) for each in self]
-        return replace(self, samples=samples, class_names=list(dict.fromkeys(names.get(n, n) for n in self.class_names)))
+        return replace(
+            self, samples=samples, class_names=list(dict.fromkeys(names.get(n, n) for n in self.class_names))
+        )
 
 
 class Annotation(NamedTuple):

@@ -32,7 +32,9 @@ def mean_probabilities(test: Records, members: Sequence[Records]) -> Tensor:
     total, classes, own_rows = class_probabilities(test), _classes(test), _rows_by_image(test)
     for member in members:
         if sorted(_classes(member)) != sorted(classes):
-            raise OODError(f"An ensemble member has other classes: {listing(_classes(member))}, not {listing(classes)}.")
+            raise OODError(
+                f"An ensemble member has other classes: {listing(_classes(member))}, not {listing(classes)}."
+            )
         if not np.isin(test.image_ids, member.image_ids).all():
             raise OODError("An ensemble member's records lack some test images. Extract all members on the same split.")
         theirs = class_probabilities(member)[:, list(map(_classes(member).index, classes))]

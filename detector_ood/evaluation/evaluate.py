@@ -1,6 +1,6 @@
 """A table of methods on one set of test records."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 import msgspec
@@ -45,8 +45,18 @@ class Evaluation:
         return as_text(evaluation_tables(self))
 
     def to_json(self) -> bytes:
-        content = {"images": len(self.test.image_ids), "boxes": self.counts, "false_alarm_rate": self.false_alarm_rate}
+        content = {
+            "image_count": len(self.test.image_ids),
+            "boxes": self.counts,
+            "false_alarm_rate": self.false_alarm_rate,
+        }
         return msgspec.json.format(msgspec.json.encode(content | {"methods": self.methods}))
+
+    def to_html(self) -> str:
+        """A self-contained report, with ROC curves, histograms and crops of the worst mistakes."""
+        from detector_ood.reports.html import html_report
+
+        return html_report(self)
 
 
 def evaluate(
@@ -74,10 +84,13 @@ def evaluate(
     if seeds < 1:
         raise OODError(f"The number of seeds must be at least 1, not {seeds}.")
     head = flow if flow is None or isinstance(flow, OODHead) else OODHead.load(flow)
-    fitting = None if train is None else _loaded(train)
-    members = list(map(_loaded, ensemble))
+    views = views_needed(head, methods, load_recipe(variant_recipe), fitted=train is not None)
+    views |= {"encoder"} if "all" in methods else set()
+    fitting = None if train is None else _loaded(train, views)
+    members = [_loaded(member, ()) for member in ensemble]
     names = _expanded(methods, fitting, members)
-    views = None if fitting else ["logits", *(head.info.view_sizes if head else ())]
+    if not (names or head):
+        raise OODError("There is nothing to evaluate. Give a flow, or name a method.")
     records = _test_set(_loaded(test, views), None if unfamiliar is None else _loaded(unfamiliar, views))
     counts = records.counts()
     records = records[np.isin(records.outcome, (Outcome.CORRECT, Outcome.UNKNOWN))]
@@ -90,8 +103,9 @@ def evaluate(
 
     def scored(fitted: OODHead) -> Run:
         fitted.check_unseen(records.image_ids)
-        views = records_for(fitted, records).views
-        flow_scores.append(scores := fitted(views, torch.from_numpy(records.labels), false_alarm_rate))
+        flow_scores.append(
+            scores := fitted(records_for(fitted, records).views, torch.from_numpy(records.labels), false_alarm_rate)
+        )
         return Run(scores.log_likelihood.numpy(), scores.is_ood.numpy())
 
     runs = {FLOW: [scored(head)]} if head else {}
@@ -111,8 +125,24 @@ def evaluate(
     return Evaluation(figures, counts, false_alarm_rate, records, first_runs, next(iter(flow_scores), None))
 
 
-def _loaded(source: Source, views: Sequence[str] | None = None) -> Records:
-    return source if isinstance(source, Records) else Records.load(source, views)
+def views_needed(head: OODHead | None, methods: Sequence[str], variant_recipe: Recipe, fitted: bool) -> set[str]:
+    """The views that an evaluation reads. Raises for a method that does not exist."""
+    known = ["all", *UNTRAINED, *TRAINED, *ENSEMBLES, *VARIANTS]
+    views = {"logits", *(head.info.view_sizes if head else ())}
+    for name in methods:
+        if name not in known:
+            if name not in named_recipes() and not name.endswith((".yaml", ".yml")):
+                raise OODError(
+                    f"There is no method {name!r}. Choose from {listing([*known, *named_recipes()], 50)}, or a recipe file."
+                )
+            views.update(load_recipe(name).views)
+        if not fitted and name not in ("all", *UNTRAINED, *ENSEMBLES):
+            raise OODError(f"The method {name!r} has to be fitted. Give training records (--train).")
+    return views | {*variant_recipe.views, *load_recipe("default").views} if fitted else views
+
+
+def _loaded(source: Source, views: Collection[str]) -> Records:
+    return source.only(views) if isinstance(source, Records) else Records.load(source, views)
 
 
 def _lowest_where_broken(scores: np.ndarray, records: Records) -> np.ndarray:
@@ -128,14 +158,8 @@ def _expanded(methods: Sequence[str], train: Records | None, members: Sequence[R
             names += [*TRAINED, *VARIANTS, "default", *["encoder"] * ("encoder" in train.views)] if train else []
         else:
             names.append(name)
-    known = [*UNTRAINED, *TRAINED, *ENSEMBLES, *VARIANTS, *named_recipes()]
-    for name in names:
-        if name not in known and not name.endswith((".yaml", ".yml")):
-            raise OODError(f"There is no method {name!r}. Choose from {listing(['all', *known], 50)}, or a recipe file.")
-        if name in ENSEMBLES and not members:
-            raise OODError(f"The method {name!r} needs other detectors' records of the test images (--ensemble).")
-        if name not in (*UNTRAINED, *ENSEMBLES) and train is None:
-            raise OODError(f"The method {name!r} has to be fitted. Give training records (--train).")
+    if not members and ENSEMBLES.keys() & names:
+        raise OODError("An ensemble needs other detectors' records of the test images (--ensemble).")
     return list(dict.fromkeys(names))
 
 
@@ -154,4 +178,6 @@ def _check_apart(train: Records, test: Records) -> None:
     if reason := train.detector.difference(test.detector.fingerprint):
         raise OODError(f"The test records come from another detector than the training records: {reason}.")
     if shared := int(np.isin(test.image_ids, train.image_ids).sum()):
-        raise OODError(f"{shared:,} test images are also training images, which would flatter the figures. Use another split.")
+        raise OODError(
+            f"{shared:,} test images are also training images, which would flatter the figures. Use another split."
+        )

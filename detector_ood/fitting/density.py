@@ -1,6 +1,6 @@
 """Fitting a recipe's density, and scoring familiar boxes that it has not seen, for calibration."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -18,11 +18,13 @@ from detector_ood.recipe import Recipe
 
 FOLDS = 4
 _ENOUGH_HELD_OUT = 20_000
-_FLOW_BOXES = (300, 1000)  # a flow's weight rises from nothing to full between these; below, it would overfit
+_MIN_FLOW_BOXES = 500  # with fewer, too few are held out to tell when a flow overfits
 _CLASS_PRIOR_BOXES = 3.0  # how far a rare class's offsets are drawn towards the overall ones
-_STIFFNESS = 0.3
+_MIN_LEFT_IN = 10
+_STIFFNESS = 0.1
 
 Terms = Mapping[str, Sequence[str]]
+Models = Mapping[str, ViewModel]
 
 
 class Fitted(NamedTuple):
@@ -36,7 +38,9 @@ def fit_density(boxes: Boxes, label_count: int, recipe: Recipe, seed: int, unkno
     if "size" in recipe.views:
         return _fit_terms(boxes, folds, label_count, recipe, seed, unknowns)
     if recipe.view not in boxes.views:
-        raise OODError(f"The recipe {recipe.name!r} reads the view {recipe.view!r}, but there is only {listing(boxes.views)}.")
+        raise OODError(
+            f"The recipe {recipe.name!r} reads the view {recipe.view!r}, but there is only {listing(boxes.views)}."
+        )
     train, held = boxes[folds != 0], boxes[folds == 0]
     flow = fit_early_stopped(train.views[recipe.view], train, recipe, seed, "Fitting")
     scores = torch.cat([flow.score(part) for part in held.views[recipe.view].split(8192)])
@@ -45,22 +49,23 @@ def fit_density(boxes: Boxes, label_count: int, recipe: Recipe, seed: int, unkno
 
 def _prior_weights(boxes: Boxes, recipe: Recipe) -> dict[str, dict[str, float]]:
     """The recipe's terms for the views at hand, less those that these boxes cannot support."""
-    few, plenty = _FLOW_BOXES
-    factors = {"flow": min(max((len(boxes) - few) / (plenty - few), 0), 1), "contrast": len(boxes.labels.unique()) > 1}
-    weights = {
-        view: {term: scaled for term, weight in terms.items() if (scaled := weight * factors.get(term, 1))}
-        for view, terms in recipe.terms.items()
-        if view in boxes.views
-    }
-    if "encoder" in recipe.views and "encoder" not in weights or not any(weights.values()):
+    weights: dict[str, dict[str, float]] = {}
+    for view in (view for view in recipe.terms if view in boxes.views):
+        for term, weight in recipe.terms[view].items():
+            if weight and (term != "contrast" or len(boxes.labels.unique()) > 1):
+                name = "gaussian" if term == "flow" and len(boxes) < _MIN_FLOW_BOXES else term
+                weights.setdefault(view, {})[name] = weights.get(view, {}).get(name, 0) + weight
+    if not weights or ("encoder" in recipe.views and "encoder" not in weights):
         raise OODError(
             f"The recipe {recipe.name!r} reads the views {listing(recipe.views)}, but there is only "
-            f"{listing(boxes.views)}. Extract with that recipe's views (--encoder), or choose another recipe."
+            f"{listing(boxes.views)}. Extract with that recipe's views (--recipe), or choose another recipe."
         )
-    return {view: terms for view, terms in weights.items() if terms}  # type: ignore[misc]
+    return weights
 
 
-def _fit_terms(boxes: Boxes, folds: Tensor, label_count: int, recipe: Recipe, seed: int, unknowns: Boxes | None) -> Fitted:
+def _fit_terms(
+    boxes: Boxes, folds: Tensor, label_count: int, recipe: Recipe, seed: int, unknowns: Boxes | None
+) -> Fitted:
     prior = _prior_weights(boxes, recipe)
     terms = {view: list(each) for view, each in prior.items()}
     covered, labels = boxes.labels.unique(), boxes.labels
@@ -88,17 +93,15 @@ def _fit_terms(boxes: Boxes, folds: Tensor, label_count: int, recipe: Recipe, se
     weights = torch.tensor([weight for each in prior.values() for weight in each.values()])
     weights /= weights.sum()
 
-    # Left-out classes stand in for unknowns. They mislead for views that the detector was trained to keep apart.
-    learnt = {view: [term for term in terms[view] if term != "flow"] for view in recipe.learn if view in terms}
-    columns = torch.tensor([term in learnt.get(view, ()) for view in terms for term in terms[view]])
-    if class_count > 1 and columns.sum() > 1:
-        groups, stand_ins = boxes.labels % min(class_count, FOLDS), []
-        for group in groups.unique():
-            others, left_out = fit(groups != group, learnt), boxes[(groups == group).nonzero()[:2000, 0]]
-            left_out = replace(left_out, labels=_likeliest_class(others, left_out, boxes.labels[groups != group].unique()))
+    learnt = {view: names for view, names in terms.items() if view in recipe.learn}
+    columns = torch.tensor([view in learnt for view in terms for _ in terms[view]])
+    stand_ins = []
+    if columns.sum() > 1:
+        for others, left_out in _left_out_classes(boxes, lambda rows: fit(rows, learnt)):
             full = torch.zeros(len(left_out), len(columns))
-            full[:, columns] = _raw_terms(others, {view: learnt[view] for view in terms if view in learnt}, left_out)
+            full[:, columns] = _raw_terms(others, learnt, left_out)
             stand_ins.append(log_tail(standardiser(full, left_out.labels, left_out.views.get("size")))[:, columns])
+    if stand_ins:
         weights[columns] = learn_weights(familiar[:, columns], torch.cat(stand_ins), weights[columns], _STIFFNESS)
     if unknowns:
         unknowns = replace(unknowns, labels=classes[unknowns.labels.clamp(max=label_count)])
@@ -107,15 +110,21 @@ def _fit_terms(boxes: Boxes, folds: Tensor, label_count: int, recipe: Recipe, se
     return Fitted(TermDensity(terms, models, classes, standardiser, weights), familiar @ weights, labels[scored])
 
 
-def _raw_terms(models: Mapping[str, ViewModel], terms: Terms, boxes: Boxes) -> Tensor:
+def _raw_terms(models: Models, terms: Terms, boxes: Boxes) -> Tensor:
     compiled, parts = compile_terms(models, terms), map(boxes.__getitem__, torch.arange(len(boxes)).split(4096))
     return torch.cat([compiled(part.views, part.labels) for part in parts])
 
 
-def _likeliest_class(models: Mapping[str, ViewModel], boxes: Boxes, candidates: Tensor) -> Tensor:
-    """The label that a detector which did not know the boxes' class might give them."""
-    view, model = next(iter(models.items()))
-    return candidates[model.distances(view, boxes.views[view])[:, candidates].argmin(1)]
+def _left_out_classes(boxes: Boxes, fit: Callable[[Tensor], Models]) -> Iterator[tuple[Models, Boxes]]:
+    """Stand-ins for unknowns: models fitted without some classes, and those classes' boxes under the nearest other label."""
+    groups = boxes.labels % FOLDS
+    for group in groups.unique():
+        if (kept := groups != group).sum() >= _MIN_LEFT_IN:
+            models, rows = fit(kept), (~kept).nonzero()[:, 0]
+            left_out, candidates = boxes[rows[:: len(rows) // 2000 + 1]], boxes.labels[kept].unique()
+            view, model = next(iter(models.items()))
+            nearest = model.distances(view, left_out.views[view])[:, candidates].argmin(1)
+            yield models, replace(left_out, labels=candidates[nearest])
 
 
 def _fit_standardiser(raw: Tensor, classes: Tensor, sizes: Tensor | None, class_count: int) -> Standardiser:

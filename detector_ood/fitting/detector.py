@@ -71,7 +71,9 @@ def calibration_boxes(head: OODHead, source: Any, data: Any, split: str | None) 
     with _source(source, data, split, names, views, head.info.recipe.encoder, preferred=("val",)) as found:
         records = records_for(head, _familiar(found, views, seed=0))
     if shared := int(np.isin(records.image_ids, head.seen_images.numpy()).sum()):
-        raise OODError(f"The flow has already seen {shared:,} of these images, which would raise its false alarms. Use new ones.")
+        raise OODError(
+            f"The flow has already seen {shared:,} of these images, which would raise its false alarms. Use new ones."
+        )
     return _boxes(records)
 
 
@@ -79,9 +81,13 @@ def records_for(head: OODHead, records: Records) -> Records:
     """`records`, once it is sure that `head` can score them."""
     head.check_detector(records.detector.fingerprint)
     if missing := [name for name in head.info.view_sizes if name not in records.views]:
-        raise OODError(f"The flow reads the view {listing(missing)}, which the records lack. Extract them anew with it.")
+        raise OODError(
+            f"The flow reads the view {listing(missing)}, which the records lack. Extract them anew with it."
+        )
     if "encoder" in head.info.view_sizes and records.encoder != head.info.recipe.encoder:
-        raise OODError(f"The flow was fitted with {head.info.recipe.encoder}, but the records were made with {records.encoder}.")
+        raise OODError(
+            f"The flow was fitted with {head.info.recipe.encoder}, but the records were made with {records.encoder}."
+        )
     return records
 
 
@@ -131,7 +137,9 @@ def _familiar(source: Records | RecordStore, views: Collection[str], seed: int) 
     check_class_order(labels, truth, outcome, truth_names)
     keep = familiar_rows(outcome, scores)
     if (outcome == Outcome.UNLABELLED).any():
-        log.warning("The images have no labels, so the detector's %s confident boxes count as familiar", f"{keep.sum():,}")
+        log.warning(
+            "The images have no labels, so the detector's %s confident boxes count as familiar", f"{keep.sum():,}"
+        )
     budget = min(_MAX_BOXES, _MAX_VIEW_BYTES // (4 * sum(widths.get(name, 1) for name in views)))
     if keep.sum() > budget:
         log.warning("Using %s of %s boxes; the commonest classes are thinned", f"{budget:,}", f"{keep.sum():,}")

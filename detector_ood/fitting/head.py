@@ -40,7 +40,9 @@ def fit_head(
     sizes = {name: boxes.views[name].shape[1] for name in recipe.views if name in boxes.views}
     if unknowns is not None:
         if not len(unknowns) or "size" not in recipe.views:
-            raise OODError("The examples of unknowns cannot be used: they gave no box, or the recipe has no weights to set.")
+            raise OODError(
+                "The examples of unknowns cannot be used: they gave no box, or the recipe has no weights to set."
+            )
         checked_views(unknowns.views, unknowns.labels, sizes)
 
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
@@ -49,7 +51,9 @@ def fit_head(
     sizes = {name: size for name, size in sizes.items() if name in (*density.view_weights, "size")}
     images, counts = boxes.images.unique(), boxes.labels.bincount(minlength=len(names)).tolist()
     seen = torch.cat([images, unknowns.images if unknowns else images]).unique()[: MAX_SEEN_IMAGES if detector else 0]
-    head = OODHead(Checkpoint(HeadInfo(recipe, names, counts, len(images), sizes, detector), density, calibration, seen))
+    head = OODHead(
+        Checkpoint(HeadInfo(recipe, names, counts, len(images), sizes, detector), density, calibration, seen)
+    )
     if head.uncovered_classes:
         log.warning(
             "The fit had no box of %s. Such boxes are scored against the other classes, so they are flagged more often.",

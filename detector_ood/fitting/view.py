@@ -32,10 +32,24 @@ def _shrinkage(residuals: Tensor, covariance: Tensor) -> float:
     return float((noise / (total - covariance.trace() ** 2 / size)).nan_to_num(1).clamp(1e-4, 1))
 
 
+def _leading_directions(covariance: Tensor) -> Tensor:
+    """(D, R) orthonormal columns that span about the R leading eigenvectors. What they miss counts as residual."""
+    if len(covariance) <= RANK:
+        return torch.eye(len(covariance), dtype=covariance.dtype)
+    basis, covariance = (
+        torch.randn(len(covariance), RANK, generator=torch.Generator().manual_seed(0)),
+        covariance.float(),
+    )
+    for _ in range(5):
+        basis = torch.linalg.qr(covariance @ basis).Q
+    return basis.double()
+
+
 def fit_view(view: str, boxes: Boxes, class_count: int, terms: Collection[str], recipe: Recipe, seed: int) -> ViewModel:
     """The labels of `boxes` are class indices below `class_count`. A class without boxes gets the overall mean."""
-    everything = boxes
-    boxes = boxes[torch.from_numpy(even_sample(boxes.labels.numpy(), _MAX_ROWS, seed))] if len(boxes) > _MAX_ROWS else boxes
+    boxes = (
+        boxes[torch.from_numpy(even_sample(boxes.labels.numpy(), _MAX_ROWS, seed))] if len(boxes) > _MAX_ROWS else boxes
+    )
     x, classes = prepared(view, boxes.views[view]), boxes.labels
     centre, counts = x.mean(0), classes.bincount(minlength=class_count + 1)
     x = x - centre
@@ -44,7 +58,7 @@ def fit_view(view: str, boxes: Boxes, class_count: int, terms: Collection[str], 
     within = (residuals.T @ residuals / len(x)).double()
     spread_of_means = means.double() * (counts / len(x)).sqrt()[:, None]
 
-    leading = torch.linalg.eigh(within + spread_of_means.T @ spread_of_means).eigenvectors[:, -RANK:]
+    leading = _leading_directions(within + spread_of_means.T @ spread_of_means)
     variances, turn = torch.linalg.eigh(leading.T @ within @ leading)
     axes = (leading @ turn).T.to(torch.float16 if x.shape[1] > RANK else torch.float32)
     off_subspace = (within.trace() - variances.sum()) / max(x.shape[1] - RANK, 1)
@@ -65,11 +79,11 @@ def fit_view(view: str, boxes: Boxes, class_count: int, terms: Collection[str], 
     if "neighbour" in terms or "direction" in terms:
         chosen = torch.from_numpy(even_sample(classes.numpy(), PROTOTYPES, seed))
         prototypes = x[chosen] @ axes.float().T
-        tensors |= {"prototypes": prototypes if view == "logits" else prototypes.half(), "prototype_classes": classes[chosen]}
+        tensors |= {
+            "prototypes": prototypes if view == "logits" else prototypes.half(),
+            "prototype_classes": classes[chosen],
+        }
     if "flow" not in terms:
         return ViewModel(tensors)
-    flow_axes = turn[-recipe.subspace :].float() / variances[:-1].topk(min(recipe.subspace, len(turn))).values.mean().clamp(min=1e-10).sqrt()
-    inputs = (prepared(view, everything.views[view]) - centre) @ (flow_axes @ axes.float()).T
-    flow = fit_early_stopped(inputs, everything, recipe, seed, f"Fitting {view}")
-    low, median, high = flow.score(inputs[:: len(inputs) // 8192 + 1]).quantile(torch.tensor([0.25, 0.5, 0.75]))
-    return ViewModel(tensors | {"flow_axes": flow_axes, "flow_scale": torch.stack([median, high - low + 1e-3])}, flow)
+    offsets = (residuals @ axes.float().T * scale)[:, -recipe.subspace :]
+    return ViewModel(tensors, fit_early_stopped(offsets, boxes, recipe, seed, f"Fitting {view}"))

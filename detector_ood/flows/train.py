@@ -40,7 +40,12 @@ def fit_flow(
 
     Both sets are (N, D) vectors and their (N,) labels. The caller's random state is left as it was.
     """
-    with torch.random.fork_rng([]), torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False):
+    with (
+        torch.random.fork_rng([]),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.autocast("cpu", enabled=False),
+    ):
         torch.default_generator.manual_seed(seed)
         data, labels = (each.detach().clone() for each in train)
         noise = _noise_level(data, spec)

@@ -1,12 +1,14 @@
 """A head as one safetensors file with JSON metadata. Nothing in it is code."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
 import torch
+import xxhash
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
@@ -34,6 +36,14 @@ class Checkpoint(NamedTuple):
 class _Layout(msgspec.Struct):
     terms: dict[str, list[str]]
     flow_shapes: dict[str, tuple[int, int]]  # by view: dimensions and classes
+    checksum: str
+
+
+def _checksum(tensors: Mapping[str, Tensor]) -> str:
+    digest = xxhash.xxh3_64()
+    for name in sorted(tensors):
+        digest.update(name.encode() + tensors[name].numpy().tobytes())
+    return digest.hexdigest()
 
 
 def _under(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -41,10 +51,13 @@ def _under(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 def _below(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    return {name.removeprefix(f"{prefix}/"): tensor for name, tensor in tensors.items() if name.startswith(f"{prefix}/")}
+    return {
+        name.removeprefix(f"{prefix}/"): tensor for name, tensor in tensors.items() if name.startswith(f"{prefix}/")
+    }
 
 
 def write_checkpoint(checkpoint: Checkpoint, path: StrPath) -> None:
+    check_replaceable(path)
     density = checkpoint.density
     tensors = {"seen_images": checkpoint.seen_images} | _under("calibration", asdict(checkpoint.calibration))
     if isinstance(density, FlowDensity):
@@ -58,15 +71,25 @@ def write_checkpoint(checkpoint: Checkpoint, path: StrPath) -> None:
             tensors |= _under(f"views/{view}", model.tensors)
     for view, flow in flows.items():
         tensors |= _under(f"flows/{view}", flow.state_dict())
-    layout = _Layout(terms, {view: (flow.size, flow.classes) for view, flow in flows.items()})
+    layout = _Layout(terms, {view: (flow.size, flow.classes) for view, flow in flows.items()}, _checksum(tensors))
     metadata = {_KEY: msgspec.json.encode(checkpoint.info).decode(), "layout": msgspec.json.encode(layout).decode()}
     write_whole(path, save({name: tensor.contiguous().clone() for name, tensor in tensors.items()}, metadata))
+
+
+def check_replaceable(path: StrPath) -> None:
+    """A flow may replace a flow, but not a detector's weights, which have the same suffix."""
+    if Path(path).is_file():
+        with suppress(SafetensorError), safe_open(path, "pt") as file:
+            if _KEY not in (file.metadata() or {}):
+                raise OODError(f"{path} holds weights that are not a flow, and would be lost. Choose another path.")
 
 
 def read_checkpoint(location: StrPath) -> Checkpoint:
     path = Path(location)
     if not path.is_file():
-        raise OODError(f"The checkpoint {path} does not exist. Check the path, or make one with `fit_ood` or `detector-ood fit`.")
+        raise OODError(
+            f"The checkpoint {path} does not exist. Check the path, or make one with `fit_ood` or `detector-ood fit`."
+        )
     if path.stat().st_size > MAX_CHECKPOINT_BYTES:
         raise OODError(f"{path} is larger than any flow ({MAX_CHECKPOINT_BYTES // MIB:,} MiB). Check the path.")
     try:
@@ -76,13 +99,18 @@ def read_checkpoint(location: StrPath) -> Checkpoint:
                 raise OODError(f"{path} is not a flow; it may be a detector's weights. Give the file that `fit` wrote.")
             info = decode_versioned(metadata[_KEY], HeadInfo, FORMAT_VERSION, path)
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
-        density = _density(info, msgspec.json.decode(metadata["layout"], type=_Layout), tensors)
+        layout = msgspec.json.decode(metadata["layout"], type=_Layout)
+        if layout.checksum != _checksum(tensors):
+            raise ValueError("its checksum does not match")
+        density = _density(info, layout, tensors)
         return Checkpoint(info, density, Calibration(**_below("calibration", tensors)), tensors["seen_images"])
     except OODError:
         raise
     except (SafetensorError, msgspec.DecodeError, LookupError, TypeError, ValueError, RuntimeError) as error:
         cause = str(error).partition("\n")[0]
-        raise OODError(f"{path} is truncated, damaged or not a checkpoint ({cause}). Copy it again, or refit.") from error
+        raise OODError(
+            f"{path} is truncated, damaged or not a checkpoint ({cause}). Copy it again, or refit."
+        ) from error
 
 
 def _flow(size: int, classes: int, spec: FlowSpec, state: Mapping[str, Tensor]) -> Flow:

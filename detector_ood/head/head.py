@@ -83,7 +83,9 @@ class OODHead:
         """
         from detector_ood.fitting.detector import calibration_boxes
 
-        boxes = checked_boxes(source, data) if isinstance(source, Mapping) else calibration_boxes(self, source, data, split)
+        boxes = (
+            checked_boxes(source, data) if isinstance(source, Mapping) else calibration_boxes(self, source, data, split)
+        )
         scores = self(boxes.views, boxes.labels, max(DEFAULT_RATE, self.calibration.lowest_rate)).log_likelihood
         self.calibration = fit_calibration(scores, boxes.labels, len(self.info.class_names))
         if not isinstance(source, Mapping):
@@ -110,7 +112,11 @@ class OODHead:
         """The classes of which the fit had no box. Theirs are scored against the other classes."""
         detector, names = self.info.detector, self.info.class_names
         first = len(names) - (detector.class_columns[1] - detector.class_columns[0]) if detector else 0
-        return [name for name, count in list(zip(names, self.info.boxes_per_class, strict=True))[first:] if not count and name != "N/A"]
+        return [
+            name
+            for name, count in list(zip(names, self.info.boxes_per_class, strict=True))[first:]
+            if not count and name != "N/A"
+        ]
 
     def check_rate(self, false_alarm_rate: float) -> None:
         if not 0 < false_alarm_rate < 1:

@@ -45,8 +45,14 @@ def checked_boxes(views: Mapping[str, Any], labels: Any, image_ids: Any = None) 
         raise OODError("Give the views by name, such as {'logits': tensor}, and a label for each box.")
     views, labels = checked_views(views, labels, {name: (1, *np.shape(view))[-1] for name, view in views.items()})
     if len(labels) and labels.max() >= MAX_LABELS:
-        raise OODError(f"The label {int(labels.max()):,} is past the limit of {MAX_LABELS:,}. Number the classes from 0.")
-    ids = np.arange(len(labels)) if image_ids is None else np.asarray(image_ids.cpu() if torch.is_tensor(image_ids) else image_ids)
+        raise OODError(
+            f"The label {int(labels.max()):,} is past the limit of {MAX_LABELS:,}. Number the classes from 0."
+        )
+    ids = (
+        np.arange(len(labels))
+        if image_ids is None
+        else np.asarray(image_ids.cpu() if torch.is_tensor(image_ids) else image_ids)
+    )
     if ids.shape != labels.shape:
         raise OODError(f"There are {len(labels):,} labels but {ids.size:,} image ids. Give one for each box.")
     ids = ids.astype(np.int64) if ids.dtype.kind in "iu" else np.unique(ids, return_inverse=True)[1]

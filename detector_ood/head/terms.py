@@ -1,5 +1,6 @@
 """What one view says about a box: a few terms, each higher for a more familiar box."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -31,7 +32,6 @@ class ViewModel:
         means (C + 1, R)          the last, the overall mean, serves labels that the fit did not cover
         between (min(C, R), R)    the directions in which the classes differ
         prototypes (M, R), prototype_classes (M,)
-        flow_axes (k, R), flow_scale (2,)
     """
 
     tensors: Mapping[str, Tensor]
@@ -94,7 +94,9 @@ def _best_match(stored: Mapping[str, Tensor], weights: Tensor, bias: Tensor) -> 
     other = (torch.arange(count)[:, None] != stored["prototype_classes"]).float()
     other[other.all(1)] = 0
     biases = bias - _FAR * other
-    return lambda query, classes: (linear(query, weights) + torch.index_select(biases, 0, classes)).amax(1, keepdim=True)
+    return lambda query, classes: (linear(query, weights) + torch.index_select(biases, 0, classes)).amax(
+        1, keepdim=True
+    )
 
 
 def _neighbour(stored: Mapping[str, Tensor]) -> _Term:
@@ -124,8 +126,22 @@ def _direction(stored: Mapping[str, Tensor]) -> _Term:
 
 
 def _flow(stored: Mapping[str, Tensor], flow: Flow | None) -> _Term:
-    """The paper's Eq. 7 on the leading directions, with its long lower tail drawn in."""
+    """As `gaussian`, with the paper's Eq. 7 in place of the normal density along the leading axes.
+
+    An untrained flow is a normal density, so one that would overfit, and stops early, falls back on that.
+    """
     if flow is None:
         raise ValueError("the term 'flow' has no flow")
-    score, (median, spread) = fold(flow), stored["flow_scale"]
-    return lambda inside, outside, classes: ((score(linear(inside, stored["flow_axes"])) - median) / spread).asinh().unsqueeze(1)
+    scale, off_scale = stored["variances"][:-1].rsqrt(), 1 / stored["variances"][-1]
+    score, peak = fold(flow), math.log(flow.classes) - flow.size / 2 * math.log(2 * math.pi)
+    leading = torch.eye(len(scale))[-flow.size :]
+
+    def term(inside: Tensor, outside: Tensor, classes: Tensor) -> Tensor:
+        offset = (inside - torch.index_select(stored["means"], 0, classes)) * scale
+        modelled = linear(offset, leading)
+        distance = (
+            (score(modelled).unsqueeze(1) - peak) * -2 + _squares(offset) - _squares(modelled) + outside * off_scale
+        )
+        return (distance * (4 / len(stored["centre"]))).asinh() * -1  # as the log, but defined below zero
+
+    return term

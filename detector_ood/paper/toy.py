@@ -8,7 +8,6 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
-from msgspec.structs import replace
 from normflows import distributions
 from torch import Tensor
 
@@ -62,7 +61,7 @@ TARGETS = {
     ),
 }
 # Table 1 of Feng et al., for moons, rings and circle.
-PUBLISHED = {
+PUBLISHED: dict[tuple[str, ...], tuple[float, ...]] = {
     ("realnvp", "mog_ib"): (1.179, 2.032, 2.335),
     ("realnvp", "crsb_ib"): (1.066, 1.704, 1.667),
     ("nsf", "mog_ib"): (0.909, 1.647, 1.766),
@@ -78,13 +77,14 @@ class ToyFit(NamedTuple):
     seconds: float
 
 
-def fit_toy(target: Target, architecture: str, variant: str, seed: int, settings: list[str]) -> ToyFit:
-    recipe = load_recipe("paper-toy", [f"flow.architecture={architecture}", *settings]).variant(variant)
-    if architecture == "nsf" and not any(each.startswith("flow.blocks") for each in settings):
-        recipe = replace(recipe, flow=replace(recipe.flow, blocks=2))
+def fit_toy(target: Target, model: str, seed: int, settings: list[str]) -> ToyFit:
+    """`model` is `architecture:variant`."""
+    architecture, _, variant = model.partition(":")
+    shape = [f"flow.architecture={architecture}", *["flow.blocks=2"] * (architecture == "nsf")]
+    recipe = load_recipe(load_recipe("paper-toy").variant(variant), [*shape, *settings])
     train, held_out = target.sample(500_000, 3 * seed), target.sample(8192, 3 * seed + 1)
     start = time.perf_counter()
-    flow = fit_flow(train, held_out, 2, recipe.flow, recipe.training, seed, f"{architecture} {variant}")
+    flow = fit_flow(train, held_out, 2, recipe.flow, recipe.training, seed, model)
     seconds = time.perf_counter() - start
 
     # Expectations are sums over the grid, so they carry no sampling noise.

@@ -105,8 +105,10 @@ class Extraction:
                 f"({listing(info.class_names)}). Classes are matched by name: correct `class_names`, or rename the "
                 "data's classes with `dataset.renamed({...})` (--rename OLD=NEW)."
             )
+        if strange := [name for name in views or () if name not in (*VIEWS, *adapter.views)]:
+            raise OODError(f"There is no view {listing(strange)}. Choose from {listing(VIEWS)}.")
         wanted = {"logits", "size", *(views or adapter.views)}
-        names = [name for name in VIEWS if name in wanted and name in (*adapter.views, "size", "encoder")]
+        names = [name for name in (*adapter.views, "size", "encoder") if name in wanted]
         embed = Encoder(encoder or load_recipe("encoder").encoder) if "encoder" in names else None
         paths = tqdm([sample.image_path for sample in dataset], "Checking images", delay=2, leave=False, disable=None)
         image_ids = list(_ahead(checked_image_id, paths))

@@ -23,6 +23,16 @@ class Outcome(IntEnum):
     UNLABELLED = 5  # in an image without labels
 
 
+def count_outcomes(outcome: np.ndarray) -> dict[str, int]:
+    return {each.name.lower(): int((outcome == each).sum()) for each in Outcome}
+
+
+def describe_outcomes(outcome: np.ndarray) -> str:
+    return (
+        ", ".join(f"{count:,} {name}" for name, count in count_outcomes(outcome).items() if count) or "no"
+    ) + " boxes"
+
+
 def overlaps(boxes: np.ndarray, others: np.ndarray, crowd: np.ndarray | None = None) -> np.ndarray:
     """(N, M) intersection over union. For a `crowd` column, as in COCO, the share of the box that lies inside it."""
     corners = np.maximum(boxes[:, None, :2], others[:, :2]), np.minimum(boxes[:, None, 2:], others[:, 2:])
@@ -58,7 +68,12 @@ class Matcher:
         rank = hits * (4 * own_class + 2 * (own_class & ~sample.ignored) + np.where(sample.crowd, 0.01, overlap))
         best, found = rank.argmax(1), hits.any(1)
         outcome = np.select(
-            [~found, sample.ignored[best], classes[best] == self._label_ids[labels], classes[best] < len(self._label_ids)],
+            [
+                ~found,
+                sample.ignored[best],
+                classes[best] == self._label_ids[labels],
+                classes[best] < len(self._label_ids),
+            ],
             [Outcome.BACKGROUND, Outcome.IGNORED, Outcome.CORRECT, Outcome.MISCLASSIFIED],
             Outcome.UNKNOWN,
         )

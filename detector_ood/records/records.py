@@ -12,7 +12,7 @@ from detector_ood.capture.fingerprint import difference
 from detector_ood.errors import OODError
 from detector_ood.files import StrPath
 from detector_ood.recipe import EncoderSpec
-from detector_ood.records.matching import Outcome
+from detector_ood.records.matching import count_outcomes, describe_outcomes
 
 COLUMNS = ("boxes", "scores", "labels", "outcome", "truth", "image")
 
@@ -69,11 +69,12 @@ class Records:
         return replace(self, **columns, views={name: view[rows] for name, view in self.views.items()})
 
     def __repr__(self) -> str:
-        counts = ", ".join(f"{count:,} {name}" for name, count in self.counts().items() if count)
-        return f"Records({len(self.image_ids):,} images; boxes: {counts or 'none'}; views: {', '.join(self.views)})"
+        return (
+            f"Records({len(self.image_ids):,} images; {describe_outcomes(self.outcome)}; views {', '.join(self.views)})"
+        )
 
     def counts(self) -> dict[str, int]:
-        return {each.name.lower(): int((self.outcome == each).sum()) for each in Outcome}
+        return count_outcomes(self.outcome)
 
     def only(self, views: Collection[str]) -> "Records":
         """Without the views that are not named. The logits stay."""

@@ -15,6 +15,7 @@ from safetensors.numpy import save
 from detector_ood.errors import OODError, listing
 from detector_ood.files import StrPath, read_text, write_whole
 from detector_ood.recipe import EncoderSpec
+from detector_ood.records.matching import describe_outcomes
 from detector_ood.records.records import COLUMNS, DetectorInfo, Records
 from detector_ood.versions import decode_versioned
 
@@ -61,7 +62,9 @@ class RecordStore:
             raise OODError(f"{folder} holds another detector's records: {reason}. Choose another folder.")
         settings = ("truth_names", "views", "encoder", "min_confidence", "data_digest", "shard_count")
         if changed := [name for name in settings if getattr(earlier, name) != getattr(manifest, name)]:
-            raise OODError(f"{folder} holds records of other data or settings ({listing(changed)}). Choose another folder.")
+            raise OODError(
+                f"{folder} holds records of other data or settings ({listing(changed)}). Choose another folder."
+            )
         return store
 
     def shard_path(self, index: int) -> Path:
@@ -69,7 +72,9 @@ class RecordStore:
 
     def write_shard(self, index: int, arrays: Mapping[str, np.ndarray], image_paths: list[str]) -> None:
         contiguous = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
-        write_whole(self.shard_path(index), save(contiguous, {"image_paths": msgspec.json.encode(image_paths).decode()}))
+        write_whole(
+            self.shard_path(index), save(contiguous, {"image_paths": msgspec.json.encode(image_paths).decode()})
+        )
 
     @contextmanager
     def _shard(self, index: int) -> Iterator[Any]:
@@ -90,6 +95,9 @@ class RecordStore:
                 parts.append([shard.get_tensor(name) for name in names])
         return [np.concatenate(column) for column in zip(*parts, strict=True)]
 
+    def summary(self) -> str:
+        return f"{describe_outcomes(*self.columns('outcome'))}; views {', '.join(self.manifest.views)}"
+
     def view_widths(self) -> dict[str, int]:
         with self._shard(0) as shard:
             return {name: shard.get_slice(f"views.{name}").get_shape()[1] for name in self.manifest.views}
@@ -109,7 +117,9 @@ class RecordStore:
                     values = shard.get_tensor(key)
                     if key not in arrays:
                         arrays[key] = np.empty((total, *values.shape[1:]), values.dtype)
-                    arrays[key][filled : filled + len(rows)] = values[rows] + len(paths) if key == "image" else values[rows]
+                    arrays[key][filled : filled + len(rows)] = (
+                        values[rows] + len(paths) if key == "image" else values[rows]
+                    )
                 image_ids.append(shard.get_tensor("image_ids"))
                 paths += msgspec.json.decode(shard.metadata()["image_paths"], type=list[str])
             read, filled = read + count, filled + len(rows)

@@ -49,7 +49,11 @@ def _galleries(test: Records, scores: Scores) -> list[tuple[str, int, list[Crop]
     familiar, flagged, p_values = test.outcome == Outcome.CORRECT, scores.is_ood.numpy(), scores.p_value.numpy()
     kinds = (("Missed unknowns", ~familiar & ~flagged, -p_values), ("False alarms", familiar & flagged, p_values))
     return [
-        (title, int(wrong.sum()), [_crop(test, scores, row) for row in np.flatnonzero(wrong)[order[wrong].argsort()[:_CROPS]]])
+        (
+            title,
+            int(wrong.sum()),
+            [_crop(test, scores, row) for row in np.flatnonzero(wrong)[order[wrong].argsort()[:_CROPS]]],
+        )
         for title, wrong, order in kinds
     ]
 

@@ -38,7 +38,11 @@ def annotated(image: Image.Image, boxes: Sequence[Box]) -> Image.Image:
         x = max(min(each.box[0], image.width - width), 0)
         # Above the box, inside its top or at its bottom: the first place that no other caption has.
         places = [max(min(y, image.height - height), 0) for y in (each.box[1] - height, each.box[1], each.box[3])]
-        free = [y for y in places if not any(x < r and left < x + width and y < b and t < y + height for left, t, r, b in taken)]
+        free = [
+            y
+            for y in places
+            if not any(x < r and left < x + width and y < b and t < y + height for left, t, r, b in taken)
+        ]
         if free:
             taken.append((x, free[0], x + width, free[0] + height))
             draw.rectangle(taken[-1], fill=UNKNOWN if each.is_ood else FAMILIAR)

@@ -36,7 +36,9 @@ def roc_curves(evaluation: Evaluation) -> bytes:
         label = f"{plain(name)} ({evaluation[name]['auroc']:.3f})"
         axes.plot(*Ranking(run.scores, familiar).roc(), "-" if index < 10 else "--", label=label, linewidth=1.4)
     axes.plot([0, 1], [0, 1], ":", color="grey")
-    axes.set(xlabel="Unknown boxes accepted (FPR)", ylabel="Correct boxes accepted (TPR)", aspect=1, xlim=(0, 1), ylim=(0, 1))
+    axes.set(
+        xlabel="Unknown boxes accepted (FPR)", ylabel="Correct boxes accepted (TPR)", aspect=1, xlim=(0, 1), ylim=(0, 1)
+    )
     axes.legend(title="Method (AUROC)", loc="upper left", bbox_to_anchor=(1.02, 1), frameon=False, fontsize=9)
     return as_png(figure)
 
@@ -48,7 +50,9 @@ def histograms(evaluation: Evaluation) -> bytes:
     for axes, (name, run) in zip(grid.flat, evaluation.runs.items(), strict=False):
         low, high = np.quantile(run.scores[run.scores > -1e20], [0.01, 1])  # the outer bin takes the far tail
         for rows, colour, label in ((familiar, FAMILIAR, "correct"), (~familiar, UNKNOWN, "unknown")):
-            axes.hist(run.scores[rows].clip(low, high), 40, (low, high), density=True, color=colour, alpha=0.55, label=label)
+            axes.hist(
+                run.scores[rows].clip(low, high), 40, (low, high), density=True, color=colour, alpha=0.55, label=label
+            )
         axes.set(title=plain(name), yticks=[])
     for axes in grid.flat[len(evaluation.runs) :]:
         axes.set_axis_off()

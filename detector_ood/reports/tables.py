@@ -36,16 +36,33 @@ def evaluation_tables(evaluation: "Evaluation") -> list[Table]:
         get, seeds = method.figures.get, method.seeds
         auroc, strictest = method.figures["auroc"], method.figures["tpr_at_5_fpr"]
         tprs = [_cell(get(f"tpr_at_{percent}_fpr"), "%", seeds) for percent in (5, 10, 20)]
-        ranking.append([name, _cell(auroc, ".3f", seeds), _interval(auroc, ".3f"), tprs[0], _interval(strictest, "%"), *tprs[1:]])
-        styles = {"same_class_auroc": ".3f", "aupr": ".3f", "fpr_at_95_tpr": "%", "correct_flagged": "%", "unknown_passed": ".0f"}
+        ranking.append(
+            [name, _cell(auroc, ".3f", seeds), _interval(auroc, ".3f"), tprs[0], _interval(strictest, "%"), *tprs[1:]]
+        )
+        styles = {
+            "same_class_auroc": ".3f",
+            "aupr": ".3f",
+            "fpr_at_95_tpr": "%",
+            "correct_flagged": "%",
+            "unknown_passed": ".0f",
+        }
         further.append([name, *(_cell(get(key), style) for key, style in styles.items())])
-    others = ", ".join(f"{counts[kind]:,} {kind}" for kind in ("misclassified", "background", "ignored", "unlabelled") if counts[kind])
+    others = ", ".join(
+        f"{counts[kind]:,} {kind}" for kind in ("misclassified", "background", "ignored", "unlabelled") if counts[kind]
+    )
     note = "Correct boxes are the positives. Intervals (95 %) come from resampling images; ± is the spread over seeds."
     note += f" Not counted: {others}." if others else ""
     note += f" {counts['non_finite']:,} boxes have non-finite views and rank last." if counts["non_finite"] else ""
     name, first = next(iter(evaluation.methods.items()))
     classes = [
-        [each.name, f"{each.correct:,}", f"{each.unknown:,}", _number(each.auroc, ".3f"), _number(each.correct_flagged, "%"), _number(each.unknown_flagged, "%")]
+        [
+            each.name,
+            f"{each.correct:,}",
+            f"{each.unknown:,}",
+            _number(each.auroc, ".3f"),
+            _number(each.correct_flagged, "%"),
+            _number(each.unknown_flagged, "%"),
+        ]
         for each in first.classes
     ]
     return [
@@ -62,7 +79,11 @@ def evaluation_tables(evaluation: "Evaluation") -> list[Table]:
             f"Before flagging, all {counts['unknown']:,} unknown boxes pass for known objects; the last column is how "
             f"many still do at a false-alarm rate of {evaluation.false_alarm_rate:g}.",
         ),
-        Table(f"By predicted class: {name}", ["Class", "Correct", "Unknown", "AUROC", "Correct flagged %", "Unknown flagged %"], classes),
+        Table(
+            f"By predicted class: {name}",
+            ["Class", "Correct", "Unknown", "AUROC", "Correct flagged %", "Unknown flagged %"],
+            classes,
+        ),
     ]
 
 
@@ -96,5 +117,10 @@ def head_tables(head: OODHead) -> list[Table]:
     note = f"Not covered by the fit, so scored against the other classes and flagged more often: {uncovered}."
     return [
         Table("Flow", [], [[key, str(value)] for key, value in facts.items()]),
-        Table("Classes", ["Class", "Boxes", "Held out", "Calibration", f"Flagged % at {DEFAULT_RATE:g}"], classes, note if uncovered else ""),
+        Table(
+            "Classes",
+            ["Class", "Boxes", "Held out", "Calibration", f"Flagged % at {DEFAULT_RATE:g}"],
+            classes,
+            note if uncovered else "",
+        ),
     ]

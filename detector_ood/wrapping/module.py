@@ -31,7 +31,11 @@ class WrappedDetector(nn.Module):
 
     def __setattr__(self, name: str, value: Any) -> None:
         """Setting one of them, such as `score_thresh`, sets the detector's."""
-        if name not in vars(self) and not name.startswith("_") and hasattr(vars(self).get("_modules", {}).get("detector"), name):
+        if (
+            name not in vars(self)
+            and not name.startswith("_")
+            and hasattr(vars(self).get("_modules", {}).get("detector"), name)
+        ):
             setattr(self.detector, name, value)
         else:
             super().__setattr__(name, value)

@@ -1,0 +1,192 @@
+"""The commands for evaluation, and for the paper's experiments."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from detector_ood.cli.options import (
+    ClassNames,
+    Data,
+    Detector,
+    Device,
+    Rate,
+    RecipeName,
+    Rename,
+    Seeds,
+    Settings,
+    Split,
+    check_output,
+    comma_list,
+    pairs,
+    show,
+)
+from detector_ood.errors import OODError, require
+from detector_ood.files import check_writable, refuse_overwriting, write_whole
+
+TrainRecords = Annotated[Path, Argument(help="Records to fit on.")]
+Folder = Annotated[Path, Option("--out", "-o", help="The folder to write to.")]
+
+
+def evaluate(
+    data: Data,
+    flow: Annotated[Path | None, Option(help="A fitted flow to evaluate.")] = None,
+    detector: Detector = None,
+    split: Split = None,
+    methods: Annotated[str, Option(help="What to compare with, with commas between, or `all`.")] = "softmax",
+    train: Annotated[Path | None, Option(help="Records, or a data set's train split, to fit the methods on.")] = None,
+    seeds: Seeds = 1,
+    recipe: Annotated[str, Option(help="The recipe that the seven flow variants are built on.")] = "paper",
+    settings: Settings = None,
+    unfamiliar: Annotated[
+        Path | None, Option(help="Images or records whose every detection counts as unknown.")
+    ] = None,
+    ensemble: Annotated[list[Path] | None, Option(help="Another detector's records of the test images.")] = None,
+    json: Annotated[Path | None, Option(help="Write all figures to this file.")] = None,
+    html: Annotated[Path | None, Option(help="Write a report with plots and crops to this file.")] = None,
+    false_alarm_rate: Rate = 0.05,
+    class_names: ClassNames = None,
+    rename: Rename = None,
+    device: Device = None,
+) -> None:
+    """Measure how well methods tell correct boxes from unknown ones (split: test)."""
+    from detector_ood.cli.sources import Sources
+    from detector_ood.evaluation.evaluate import evaluate, views_needed
+    from detector_ood.head.head import OODHead
+    from detector_ood.recipe import load_recipe
+    from detector_ood.records.records import Records
+
+    check_output(json, ".json")
+    check_output(html, ".html", ".htm")
+    _refuse_other_json(json)
+    refuse_overwriting([json, html], [data, flow, train, unfamiliar])
+    if html:
+        require("jinja2")
+        require("matplotlib")
+    head, names = OODHead.load(flow) if flow else None, comma_list(methods)
+    sources, variants = Sources(detector, class_names, rename, device), load_recipe(recipe, settings or ())
+    views = views_needed(head, names, variants, fitted=train is not None)
+    encoder = head.info.recipe.encoder if head and "encoder" in head.info.view_sizes else None
+    known = head.info.class_names if head and head.info.detector else None
+    if head and detector:
+        head.check_detector(sources.fingerprint)
+
+    def records(path: Path, split: str | None, *preferred: str) -> Records:
+        # "all" takes the encoder's view from records that have it, but does not start a second network unasked.
+        wanted = None if "all" in names and sources.are_records(path) else views
+        return sources.records(path, split, preferred, wanted, encoder, known)
+
+    evaluation = evaluate(
+        records(data, split, "test", "val"),
+        head,
+        train=records(train, None, "train") if train else None,
+        methods=names,
+        unfamiliar=records(unfamiliar, None) if unfamiliar else None,
+        ensemble=ensemble or (),
+        seeds=seeds,
+        variant_recipe=variants,
+        false_alarm_rate=false_alarm_rate,
+    )
+    print(evaluation)
+    if json:
+        write_whole(json, evaluation.to_json())
+    if html:
+        write_whole(html, evaluation.to_html())
+
+
+def _refuse_other_json(path: Path | None) -> None:
+    """A data set's folder names its annotation files only by holding them."""
+    from detector_ood.data.coco import is_coco
+    from detector_ood.records.store import MANIFEST
+
+    if path and path.is_file() and (is_coco(path) or path.name == MANIFEST):
+        raise OODError(f"The output {path} holds annotations or records, which would be lost. Choose another path.")
+
+
+def split(
+    data: Annotated[Path, Argument(help="A labelled data set.")],
+    known: Annotated[str, Option(help="voc-os, coco-os, or the known classes with commas between.")],
+    out: Folder,
+    split: Split = None,
+    test: Annotated[Path | None, Option(help="A test set, kept whole. Default: every image that is not dealt.")] = None,
+    test_split: Annotated[str | None, Option(help="The split of --test, or of the data, to test on.")] = None,
+    train_share: Annotated[float, Option(min=0, max=1, help="Of the images with only known classes.")] = 0.6,
+    val_share: Annotated[float, Option(min=0, max=1, help="Of the same; with a test set, all the rest.")] = 0.2,
+    seed: int = 0,
+) -> None:
+    """Write an open-set split as COCO files: no unknown object in train or val."""
+    from detector_ood.data import load_dataset
+    from detector_ood.data.openset import PROTOCOLS, open_set_split, write_coco
+
+    test_set = load_dataset(test or data, test_split) if test or test_split else None
+    shares = {"train": train_share, "val": 1 - train_share if test_set else val_share}
+    splits = open_set_split(
+        load_dataset(data, split), PROTOCOLS.get(known) or comma_list(known), shares, test_set, seed
+    )
+    paths = {name: out / f"instances_{name}.json" for name, part in splits.items() if part}
+    if taken := [path for path in paths.values() if path.exists()]:
+        raise OODError(
+            f"{taken[0]} exists, and may be what a detector was trained on. Delete it, or choose another folder."
+        )
+    for name, path in paths.items():
+        write_coco(splits[name], path)
+        print(f"{path}: {len(splits[name]):,} images")
+
+
+def toy(
+    models: Annotated[str | None, Option(help="As architecture:variant, with commas between.")] = None,
+    seeds: Seeds = 3,
+    settings: Settings = None,
+    out: Folder = Path("runs/toy"),
+) -> None:
+    """The paper's Table 1 and its figures, on three 2-D densities."""
+    _prepare_for_plots(out)
+    from detector_ood.paper.table1 import MODELS, toy_tables
+
+    show(*toy_tables(comma_list(models) if models else MODELS, seeds, settings or [], out))
+
+
+def tsne(
+    train: TrainRecords,
+    test: Annotated[Path | None, Argument(help="Records whose unknown boxes are drawn too.")] = None,
+    recipe: RecipeName = "paper",
+    out: Folder = Path("runs/tsne"),
+) -> None:
+    """Draw t-SNE of the logits and of the flows' latents."""
+    _prepare_for_plots(out)
+    from detector_ood.paper.latents import tsne_figure
+    from detector_ood.recipe import load_recipe
+    from detector_ood.records.records import Records
+
+    chosen = load_recipe(recipe)
+    records = Records.load(train, chosen.views), Records.load(test, chosen.views) if test else None
+    write_whole(out / "tsne.png", tsne_figure(*records, chosen))
+    print(f"Wrote {out / 'tsne.png'}")
+
+
+def ablate(
+    train: TrainRecords,
+    test: Annotated[Path, Argument(help="Records to evaluate on.")],
+    vary: Annotated[
+        list[str] | None, Option(metavar="KEY=A,B,C", help="Default: beta, sigma, T, epsilon, depth.")
+    ] = None,
+    recipe: RecipeName = "paper",
+    settings: Settings = None,
+    seeds: Seeds = 1,
+    out: Folder = Path("runs/ablation"),
+) -> None:
+    """Vary one setting at a time, against AUROC, size and time."""
+    _prepare_for_plots(out)
+    from detector_ood.paper.ablation import SWEEPS, ablation_table
+    from detector_ood.recipe import load_recipe
+    from detector_ood.records.records import Records
+
+    sweeps = {key: comma_list(values) for key, values in pairs(vary).items()} if vary else SWEEPS
+    show(
+        ablation_table(Records.load(train), Records.load(test), load_recipe(recipe, settings or ()), sweeps, seeds, out)
+    )
+
+
+def _prepare_for_plots(out: Path) -> None:
+    require("matplotlib")
+    check_writable(out / "figure.png")

@@ -1,0 +1,124 @@
+"""The commands that make, change and show a flow."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from detector_ood.cli.options import (
+    BatchSize,
+    ClassNames,
+    Data,
+    Detector,
+    Device,
+    Flow,
+    Rate,
+    RecipeName,
+    Rename,
+    Settings,
+    Split,
+    check_output,
+    show,
+)
+from detector_ood.files import refuse_overwriting
+
+Checkpoint = Annotated[Path, Option("--out", "-o", help="The checkpoint to write.")]
+
+
+def fit(
+    data: Data,
+    detector: Detector = None,
+    out: Checkpoint = Path("flow.safetensors"),
+    split: Split = None,
+    recipe: RecipeName = "default",
+    settings: Settings = None,
+    unknowns: Annotated[
+        Path | None, Option(help="A few images or records of unknowns, to set the views' weights.")
+    ] = None,
+    seed: Annotated[int, Option(min=0)] = 0,
+    class_names: ClassNames = None,
+    rename: Rename = None,
+    batch_size: BatchSize = 1,
+    device: Device = None,
+) -> None:
+    """Fit a flow on a detector's familiar boxes (split: train)."""
+    from detector_ood.cli.sources import Sources
+    from detector_ood.fitting.detector import fit_ood
+    from detector_ood.head.checkpoint import check_replaceable
+    from detector_ood.recipe import load_recipe
+    from detector_ood.reports.tables import head_tables
+
+    check_output(out, ".safetensors")
+    check_replaceable(out)
+    sources, chosen = Sources(detector, class_names, rename, device), load_recipe(recipe, settings or ())
+    examples = sources.records(unknowns, None, (), chosen.views, chosen.encoder) if unknowns else None
+    if sources.are_records(data, split):
+        head = fit_ood(data, recipe=chosen, unknowns=examples, seed=seed)
+    else:
+        dataset = sources.dataset(data, split, ("train",))
+        names = sources.class_names()
+        head = fit_ood(
+            sources.adapter, dataset, None, names, chosen, unknowns=examples, seed=seed, batch_size=batch_size
+        )
+    head.save(out)
+    show(*head_tables(head))
+    print(f"\nThe flow is in {out}")
+
+
+def calibrate(
+    flow: Flow,
+    data: Data,
+    out: Checkpoint,
+    detector: Detector = None,
+    split: Split = None,
+    rename: Rename = None,
+    device: Device = None,
+) -> None:
+    """Reset a flow's false-alarm rate from familiar images of a new site."""
+    from detector_ood.cli.sources import Sources
+    from detector_ood.head.checkpoint import check_replaceable
+    from detector_ood.head.head import OODHead
+    from detector_ood.reports.tables import head_tables
+
+    check_output(out, ".safetensors")
+    refuse_overwriting([out], [flow])
+    check_replaceable(out)
+    head, sources = OODHead.load(flow), Sources(detector, None, rename, device)
+    if sources.are_records(data, split):
+        head.calibrate(data)
+    else:
+        dataset = sources.dataset(data, split, ("val",))
+        head.calibrate(sources.adapter, dataset)
+    head.save(out)
+    show(*head_tables(head))
+    print(f"\nThe flow is in {out}")
+
+
+def info(path: Annotated[Path, Argument(help="A flow's checkpoint, or a folder of records.")]) -> None:
+    """Show what a flow or a folder of records holds."""
+    from detector_ood.errors import printable
+    from detector_ood.head.head import OODHead
+    from detector_ood.records.store import RecordStore
+    from detector_ood.reports.tables import head_tables
+
+    if path.is_dir():
+        store = RecordStore.open(path)
+        print(printable(f"Records of {store.manifest.detector.name}: {store.summary()}."))
+    else:
+        show(*head_tables(OODHead.load(path)))
+
+
+def export(
+    flow: Flow,
+    out: Annotated[Path, Option("--out", "-o", help="The ONNX file to write.")] = Path("flow.onnx"),
+    false_alarm_rate: Rate = 0.05,
+) -> None:
+    """Write a flow and its calibration as one ONNX file."""
+    from detector_ood.head.head import OODHead
+
+    check_output(out, ".onnx")
+    refuse_overwriting([out], [flow])
+    head = OODHead.load(flow)
+    head.export_onnx(out, false_alarm_rate)
+    inputs = ", ".join(f"{name} (N, {size})" for name, size in head.info.view_sizes.items())
+    print(f"Wrote {out}. Its inputs: {inputs}, labels (N).")

@@ -1,0 +1,56 @@
+"""The commands that run a detector: `predict` and `extract`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from detector_ood.cli.options import DETECTOR_HELP, BatchSize, ClassNames, Device, Rate, Rename, Split, comma_list
+
+DEMO_DETECTOR = "facebook/detr-resnet-50"
+
+
+def predict(
+    images: Annotated[list[Path] | None, Argument(help="Images or folders. Default: a few sample photos.")] = None,
+    detector: Annotated[str, Option("--detector", "-d", help=DETECTOR_HELP)] = DEMO_DETECTOR,
+    flow: Annotated[Path | None, Option(help="A flow's checkpoint. One for DETR ships with the package.")] = None,
+    out: Annotated[Path, Option("--out", "-o", help="The folder for pictures and predictions.json.")] = Path(
+        "runs/predict"
+    ),
+    min_confidence: Annotated[float, Option(min=0, max=1, help="Leave out weaker boxes.")] = 0.5,
+    false_alarm_rate: Rate = 0.05,
+    device: Device = None,
+) -> None:
+    """Mark each box of some photos familiar or unknown."""
+    from detector_ood.cli.predict import predict_files, sample_photos
+
+    predict_files(images or sample_photos(), detector, flow, out, min_confidence, false_alarm_rate, device)
+
+
+def extract(
+    data: Annotated[Path, Argument(help="A data set: COCO, VOC, YOLO, plain images, or an MMDetection config.")],
+    detector: Annotated[str, Option("--detector", "-d", help=DETECTOR_HELP)],
+    out: Annotated[Path, Option("--out", "-o", help="The folder for the records.")],
+    split: Split = None,
+    views: Annotated[str | None, Option(help="With commas between. Default: all of the detector's own.")] = None,
+    recipe: Annotated[str | None, Option(help="Also extract this recipe's views, such as those of `encoder`.")] = None,
+    class_names: ClassNames = None,
+    rename: Rename = None,
+    batch_size: BatchSize = 1,
+    device: Device = None,
+) -> None:
+    """Run a detector once, and keep records to fit and evaluate on.
+
+    Run it again to resume. Under torchrun, the processes share the work.
+    """
+    from detector_ood.cli.sources import Sources
+    from detector_ood.recipe import load_recipe
+    from detector_ood.records.extract import Extraction
+
+    sources, chosen = Sources(detector, class_names, rename, device), load_recipe(recipe) if recipe else None
+    dataset = sources.dataset(data, split)
+    names = [*(comma_list(views) if views else sources.adapter.views), *(chosen.views if chosen else ())]
+    plan = Extraction.plan(
+        sources.adapter, dataset, None, sources.class_names(), names, chosen.encoder if chosen else None
+    )
+    print(f"Records of {len(dataset):,} images are in {out}: {plan.run(out, batch_size).summary()}.")

@@ -1,0 +1,35 @@
+"""The command's entry point."""
+
+import logging
+import os
+import sys
+from collections.abc import Sequence
+
+import typer
+
+from detector_ood.cli import experiments, heads, inference
+from detector_ood.errors import OODError, printable
+
+app = typer.Typer(
+    help="For every box of an object detector: has the detector seen such a thing before?",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (inference.predict, inference.extract, heads.fit, heads.calibrate):
+    app.command()(command)
+app.command("eval")(experiments.evaluate)
+for command in (heads.info, heads.export, experiments.split, experiments.toy, experiments.tsne, experiments.ablate):
+    app.command()(command)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    logging.basicConfig(format="Note: %(message)s")
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    try:
+        app(arguments, prog_name="detector-ood")
+    except (OODError, OSError) as error:
+        sys.exit(f"Error: {printable(error)}")

@@ -1,0 +1,79 @@
+"""Turning the arguments that name a detector and data into records."""
+
+from collections.abc import Collection, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from detector_ood.capture.adapter import Adapter, adapter_for
+from detector_ood.capture.fingerprint import fingerprint
+from detector_ood.cli.detectors import load_detector
+from detector_ood.cli.options import comma_list, pairs
+from detector_ood.data.load import open_dataset
+from detector_ood.errors import OODError
+from detector_ood.recipe import EncoderSpec
+from detector_ood.records.extract import extract
+from detector_ood.records.records import Records
+from detector_ood.records.store import RecordStore, is_store
+
+
+class Sources:
+    """Loads the detector only if some data is not records yet, and only after that data has been read."""
+
+    def __init__(
+        self, detector: str | None, class_names: str | None, rename: list[str] | None, device: str | None
+    ) -> None:
+        self._detector, self._device = detector, device
+        self._class_names = comma_list(class_names) if class_names else None
+        self._rename = pairs(rename or [])
+
+    @cached_property
+    def _loaded(self) -> tuple[Adapter, Sequence[str] | None]:
+        if self._detector is None:
+            raise OODError("Name the detector with --detector, or give a folder of records that `extract` wrote.")
+        detector, names = load_detector(self._detector, self._device)
+        return adapter_for(detector), names
+
+    @property
+    def adapter(self) -> Adapter:
+        return self._loaded[0]
+
+    @cached_property
+    def fingerprint(self) -> Any:
+        return fingerprint(self.adapter.weights())
+
+    def class_names(self, fallback: Sequence[str] | None = None) -> Sequence[str] | None:
+        return self._class_names or self.adapter.class_names or self._loaded[1] or fallback
+
+    def dataset(self, path: Path, split: str | None, preferred: Sequence[str] = ()) -> Any:
+        own_kind = self.adapter.dataset(path, split or next(iter(preferred), None)) if path.suffix == ".py" else None
+        dataset = own_kind or open_dataset(path, split, preferred)
+        return dataset.renamed(self._rename) if self._rename else dataset
+
+    def are_records(self, path: Path, split: str | None = None) -> bool:
+        """Whether `path` holds records, which must then fit the other arguments."""
+        if not is_store(path):
+            return False
+        if split or self._rename or self._class_names:
+            raise OODError(
+                f"{path} holds records, whose split and class names are settled. Give those options to `extract`."
+            )
+        if self._detector:
+            made_by = RecordStore.open(path).manifest.detector
+            if reason := made_by.difference(self.fingerprint):
+                raise OODError(f"The records in {path} were not made with this detector: {reason}. Extract them anew.")
+        return True
+
+    def records(
+        self,
+        path: Path,
+        split: str | None,
+        preferred: Sequence[str],
+        views: Collection[str] | None,
+        encoder: EncoderSpec | None,
+        names: Sequence[str] | None = None,
+    ) -> Records:
+        if self.are_records(path, split):
+            return Records.load(path, views)
+        data = self.dataset(path, split, preferred)
+        return extract(self.adapter, data, class_names=self.class_names(names), views=views, encoder=encoder)

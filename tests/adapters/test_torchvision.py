@@ -1,0 +1,149 @@
+import copy
+import pickle
+
+import pytest
+import torch
+from torchvision.models import detection, resnet18
+from torchvision.transforms.functional import to_tensor
+
+from detector_ood import OODError, extract, fit_ood, load_dataset, wrap_with_ood
+from detector_ood.data import read_image
+from tests.adapters.case import IMAGES, Case
+from tests.adapters.contract import Contract, assert_same_predictions
+from tests.support import CLASSES, toy_detector
+
+TWO_STAGE = {"min_size": 96, "max_size": 128, "rpn_post_nms_top_n_test": 24, "box_detections_per_img": 6}
+DENSE = {"min_size": 96, "max_size": 128, "detections_per_img": 20}
+MODELS = {
+    "fasterrcnn_resnet50_fpn": TWO_STAGE,
+    "fasterrcnn_resnet50_fpn_v2": TWO_STAGE,
+    "fasterrcnn_mobilenet_v3_large_fpn": TWO_STAGE | {"rpn_score_thresh": 0},
+    "maskrcnn_resnet50_fpn": TWO_STAGE,
+    "keypointrcnn_resnet50_fpn": TWO_STAGE | {"box_detections_per_img": 2},
+    "retinanet_resnet50_fpn": DENSE,
+    "retinanet_resnet50_fpn_v2": DENSE,
+    "fcos_resnet50_fpn": DENSE,
+    "ssd300_vgg16": {"detections_per_img": 20},
+    "ssdlite320_mobilenet_v3_large": {"detections_per_img": 20},
+}
+
+
+class Torchvision(Case):
+    def __init__(self, name):
+        super().__init__(name)
+        self.background = None if name.startswith(("retinanet", "fcos")) else 0
+        self.reproduces_confidence = not name.startswith("fcos")
+
+    def build(self):
+        model = detection.__dict__[self.name](weights_backbone=None, num_classes=3, **MODELS[self.name]).eval()
+        return self.enliven(model)
+
+    def layers(self, model):
+        if hasattr(model, "roi_heads"):
+            return [model.roi_heads.box_predictor.cls_score]
+        head = model.head.classification_head
+        if hasattr(head, "cls_logits"):
+            return [head.cls_logits]
+        return [each[-1] if isinstance(each, torch.nn.Sequential) else each for each in head.module_list]
+
+    @torch.no_grad()
+    def predict(self, model, images):
+        return model([to_tensor(image) for image in images])
+
+
+class TestContract(Contract):
+    @pytest.fixture(scope="class", params=MODELS)
+    @staticmethod
+    def case(request):
+        return Torchvision(request.param)
+
+
+@pytest.fixture(scope="module")
+def head(toy_data):
+    return fit_ood(toy_detector(), toy_data, class_names=CLASSES)
+
+
+@pytest.fixture
+def images():
+    return [to_tensor(image) for image in IMAGES]
+
+
+def test_trained_detector_is_unchanged_singly_and_in_batches(aquarium):
+    detector, names, data = aquarium
+    test = load_dataset(data, "test")[::20]
+    records = extract(detector, test, class_names=names)
+    confidence = records.views["logits"].softmax(1)[range(len(records)), records.labels]
+    assert confidence.tolist() == pytest.approx(records.scores.tolist(), abs=1e-6)
+    wrapped = wrap_with_ood(detector, fit_ood(records))
+    images = [to_tensor(read_image(sample.image_path)) for sample in test]
+    with torch.no_grad():
+        for batch in (images[:1], images[1:2], images[2:]):
+            assert_same_predictions(wrapped(batch), detector(batch))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
+def test_the_same_weights_in_another_precision_are_accepted(detector, head, dtype):
+    assert wrap_with_ood(detector.to(dtype), head).detector is detector
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_cuda_gives_the_scores_of_the_cpu(detector, head, images):
+    with torch.no_grad():
+        [expected] = wrap_with_ood(detector, head)(images[:1])
+        [output] = wrap_with_ood(detector, head).cuda()([images[0].cuda()])
+    assert output["is_ood"].is_cuda
+    torch.testing.assert_close(
+        output["ood_log_likelihood"][0].cpu(), expected["ood_log_likelihood"][0], atol=0.1, rtol=0.1
+    )
+
+
+@pytest.mark.parametrize("layer", ["backbone.body.0.0", "roi_heads.box_predictor.cls_score"])
+def test_a_flow_for_other_weights_is_refused(detector, head, layer):
+    weight = detector.get_submodule(layer).weight.data
+    weight += 0.05 * weight.std() * torch.randn_like(weight)
+    with pytest.raises(OODError, match=r"another detector.*other weights \(1 of"):
+        wrap_with_ood(detector, head)
+
+
+def test_mistakes_are_named(detector, head, images):
+    wrapped = wrap_with_ood(detector, head)
+    with pytest.raises(OODError, match="Divide them by 255"):
+        wrapped([image * 255 for image in images])
+    with pytest.raises(OODError, match="training mode"):
+        wrapped.train()(images)
+    for unsupported in (resnet18(), torch.nn.Linear(1, 1), "a name"):
+        with pytest.raises(OODError, match="not a supported detector"):
+            wrap_with_ood(unsupported, head)
+    with pytest.raises(OODError, match="No flow for this detector's weights ships"):
+        wrap_with_ood(detector)
+
+
+def test_hooks_are_gone_after_an_error(detector, head):
+    with pytest.raises(ValueError, match="images"):
+        wrap_with_ood(detector, head)([torch.rand(64, 64)])
+    assert not any(module._forward_hooks for module in detector.modules())
+    assert not torch.overrides._get_current_function_mode_stack()
+
+
+def test_gradients_flow_as_before(detector, head, images):
+    gradients = []
+    for model in (detector, wrap_with_ood(detector, head)):
+        image = images[0].clone().requires_grad_()
+        model([image])[0]["scores"].sum().backward()
+        gradients.append(image.grad)
+    assert gradients[0].any()
+    assert torch.equal(*gradients)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_the_wrapped_model_can_be_copied(detector, head, images, duplicate):
+    wrapped = wrap_with_ood(detector, head)
+    torch.testing.assert_close(duplicate(wrapped)(images), wrapped(images), rtol=0, atol=0)
+
+
+def test_a_compiled_backbone_works_and_a_compiled_whole_is_refused(detector, head, images):
+    expected = wrap_with_ood(detector, head)(images)
+    with pytest.raises(OODError, match="Compile its backbone alone"):
+        wrap_with_ood(torch.compile(detector, backend="eager"), head)
+    detector.backbone.body = torch.compile(detector.backbone.body, backend="eager")
+    torch.testing.assert_close(wrap_with_ood(detector, head)(images), expected)

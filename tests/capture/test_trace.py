@@ -1,0 +1,83 @@
+"""With each element's value equal to its id, a traced tensor must hold its own origins."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from detector_ood.capture.trace import LOST, Trace
+
+
+def assigned(x):
+    target = torch.zeros(x.shape)
+    target[torch.arange(len(x)).flip(0)] = x
+    return target
+
+
+def partly_assigned(x):
+    x = x.clone()
+    x[:1] = x[-1:] * 1
+    return x
+
+
+OPERATIONS = {
+    "flatten": lambda x: x.flatten(),
+    "unsqueeze": lambda x: x.unsqueeze(-1),
+    "transpose": lambda x: x.transpose(0, -1),
+    "slice": lambda x: x[..., ::2],
+    "ends": lambda x: x[None, -2:],
+    "rows": lambda x: x[torch.tensor([-1, 0, 0])],
+    "list": lambda x: x[[0, -1]],
+    "mask": lambda x: x[x >= x.median()],
+    "row mask": lambda x: x[torch.arange(len(x)) % 2 == 0],
+    "mixed index": lambda x: x[..., torch.tensor([0, -1])],
+    "topk": lambda x: x.topk(1, dim=0)[0],
+    "topk last": lambda x: torch.topk(x, min(2, x.shape[-1])).values,
+    "sort": lambda x: x.sort(descending=True)[0],
+    "max": lambda x: x[None].max(-1)[0],
+    "max keepdim": lambda x: torch.max(x, dim=0, keepdim=True)[0],
+    "cat": lambda x: torch.cat([x[:0], x, x.flip(0)]),
+    "cat last": lambda x: torch.cat((x[..., :1], x), dim=-1),
+    "stack": lambda x: torch.stack([x, x.flip(-1)], -1),
+    "split": lambda x: x.split(1)[-1],
+    "iterate": lambda x: list(x[None])[0],
+    "gather": lambda x: x.gather(0, torch.zeros_like(x, dtype=torch.long)),
+    "broadcast": lambda x: torch.ones(2, *x.shape) * x,
+    "arithmetic": lambda x: (0 + x.double().detach() * 2).float().div_(2),
+    "expand": lambda x: x[None].expand(2, *x.shape),
+    "assign": assigned,
+    "assign part": partly_assigned,
+}
+
+
+@given(st.lists(st.sampled_from(list(OPERATIONS)), min_size=1, max_size=6), st.lists(st.integers(1, 4), min_size=1, max_size=3))
+@pytest.mark.parametrize("first", ["flatten", "transpose", "topk last", "cat last"])
+def test_any_chain_of_operations(first, names, shape):
+    trace, x = Trace(), torch.arange(float(np.prod(shape))).view(shape) + 7
+    trace.mark(x, 7)
+    with trace:
+        for name in [*names, first]:
+            x = OPERATIONS[name](x)
+    assert type(x) is torch.Tensor
+    assert trace.origins(x).tolist() == x.flatten().tolist()
+
+
+def test_ties_follow_the_operation_that_broke_them():
+    trace, x = Trace(), torch.full((50,), 40.0)
+    trace.mark(x)
+    with trace:
+        values, indices = x.sigmoid().bfloat16().topk(9)
+    assert trace.origins(values).tolist() == indices.tolist()
+
+
+@pytest.mark.parametrize(
+    "operation",
+    [lambda x: x.cumsum(0), lambda x: torch.from_numpy(x.numpy()), lambda x: x.copy_(x.flip(0)), lambda x: x @ torch.eye(4)],
+)
+def test_an_unknown_operation_ends_the_trail(operation):
+    trace, x = Trace(), torch.rand(4)
+    trace.mark(x)
+    with trace:
+        result = operation(x)
+    assert (trace.origins(result) == LOST).all()
