@@ -95,10 +95,11 @@ class UltralyticsAdapter(Adapter):
         super().__init__(detector)
         if not isinstance(detector, Model) or not isinstance(detector.model, torch.nn.Module):
             raise OODError("From Ultralytics, pass the `YOLO` or `RTDETR` object of a PyTorch model, not an export.")
-        head = detector.model.model[-1]
-        if detector.task not in ("detect", "segment", "pose") or hasattr(head, "cv4") and detector.task == "detect":
+        head = self.detector.model.model[-1]
+        if detector.task not in ("detect", "segment", "pose") or (hasattr(head, "cv4") and detector.task == "detect"):
             raise OODError(
-                f"Ultralytics models with a {type(head).__name__} head are not supported: they need upright boxes and fixed classes."
+                f"Ultralytics models with a {type(head).__name__} head are not supported. "
+                "Use one with upright boxes and fixed classes."
             )
         self.label_count = head.nc
         names = [str(detector.names[label]) for label in range(head.nc)]

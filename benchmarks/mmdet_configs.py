@@ -19,13 +19,16 @@ from mmdet.models.backbones.detectors_resnet import DetectoRS_ResNet
 from mmengine import Config
 from torch import Tensor, nn
 
+from benchmarks.places import RUNS
 from detector_ood import OODError, OODHead, wrap_with_ood
 from detector_ood.capture.adapter import adapter_for
 from detector_ood.capture.detections import views_of
+from detector_ood.files import write_whole
 from tests.adapters.case import IMAGES
 from tests.adapters.contract import assert_same_predictions
 from tests.adapters.mmdet_zoo import CONFIGS, MMDet, initialised, small_config
 
+RPN = small_config("faster_rcnn/faster-rcnn_r50_fpn_1x_coco.py").model
 WORKS, WRONG = "works", "WRONG"
 NOT_DETECTION = ("_base_", "common", "bytetrack", "deepsort", "ocsort", "qdtrack", "reid", "sort", "strongsort")
 
@@ -38,12 +41,17 @@ class AnyModel(MMDet):
 def shallow(node: Any) -> None:
     if isinstance(node, dict):
         if node.get("type") in ("ResNet", "ResNeXt") and node["depth"] >= 50:
-            node.update(type="ResNet", depth=50, style="pytorch", norm_cfg={"type": "BN"})
+            node.update(type="ResNet", depth=50, style="pytorch")
             node.pop("groups", None), node.pop("base_width", None)
         if node.get("type") == "DetDataPreprocessor":
             node.update(mean=[120] * 3, std=[60] * 3, bgr_to_rgb=True, batch_augments=None)
         if node.get("fc_out_channels") == 1024 and node["type"] == "Shared2FCBBoxHead":
             node["fc_out_channels"] = 64
+        if "score_thr" in node:
+            node["score_thr"] = 0
+        if node.get("type") == "FastRCNN":  # it reads its proposals from a file; give it an RPN's
+            node.update(type="FasterRCNN", rpn_head=RPN.rpn_head, train_cfg=None)
+            node["test_cfg"]["rpn"] = RPN.test_cfg.rpn
         for key in ("frozen_stages", "norm_eval", "pad_mask"):
             node.pop(key, None)
     for child in node.values() if isinstance(node, dict) else node if isinstance(node, list) else ():
@@ -67,19 +75,25 @@ def raised_scores(case: MMDet, model: Any, views: dict[str, Tensor], label: int)
         return case.predict(model, IMAGES[:1])[0]
 
 
+def cause(error: Exception) -> str:
+    text = str(error)
+    if "implementation for device cpu" in text:
+        return "an operator needs CUDA"
+    if isinstance(error, OSError):
+        return "it needs a file or model that is not shipped"
+    return "it needs another package" if isinstance(error, ImportError) or "install" in text else f"{error!r:.90}"
+
+
 def verdict(config: Config) -> str:
     torch.manual_seed(0)
     case = AnyModel("", [])
-    try:
-        model = initialised(config)
-    except Exception as error:
-        return f"does not build here ({type(error).__name__})"
+    model = initialised(config)
     try:
         adapter = adapter_for(model)
         try:
-            [bare] = case.predict(case.enliven(model), IMAGES[:1])
+            [bare] = case.predict(case.enliven(model, lambda: case.predict(model, IMAGES[:1])), IMAGES[:1])
         except Exception as error:
-            return f"does not run here even unwrapped ({type(error).__name__})"
+            return f"does not run here even unwrapped: {cause(error)}"
         with torch.no_grad():
             [found] = adapter.detect(IMAGES[:1], adapter.views, 0)
         views = views_of([found], adapter.views)
@@ -97,31 +111,35 @@ def verdict(config: Config) -> str:
     return WORKS if (after["scores"][same_box] > bare["scores"][row]).any() else f"{WRONG}: not the box's own logits"
 
 
-def main(pattern: str = "*") -> None:
+def main() -> None:
     for kind in (ResNet, ResNeXt, Res2Net, ResNeSt, DetectoRS_ResNet):
         kind.arch_settings = {depth: (block, (1, 1, 1, 1)) for depth, (block, _) in kind.arch_settings.items()}
-    known: dict[str, str] = {}
-    table: dict[str, Counter[str]] = defaultdict(Counter)
-    for path in sorted(CONFIGS.glob(f"{pattern}/**/*.py")):
-        name = path.relative_to(CONFIGS)
-        if name.parts[0] in NOT_DETECTION:
+    store, by_model = RUNS / "mmdet_configs.json", {}
+    verdicts = json.loads(store.read_text()) if store.exists() else {}  # a second run retries only what failed
+    for name in sorted(path.relative_to(CONFIGS).as_posix() for path in CONFIGS.rglob("*.py")):
+        if name.split("/")[0] in NOT_DETECTION or verdicts.get(name, "").startswith((WORKS, "refused")):
             continue
         with contextlib.redirect_stdout(sys.stderr):
             try:
-                config = small_config(str(name), classes=None)
+                if "model" not in Config.fromfile(CONFIGS / name):
+                    continue
+                config = small_config(name, classes=None)
+                shallow(config.model)
+                if name.startswith(("ddod", "fpg", "nas_f", "tood", "vfnet", "dyhead", "reppoints", "legacy", "pisa")):
+                    config.model.data_preprocessor.pad_size_divisor = 384  # their coarsest level needs a few cells
+                key = json.dumps({**config.model, "train_cfg": None}, sort_keys=True, default=str)
+                verdicts[name] = by_model[key] = by_model.get(key) or verdict(config)
             except Exception as error:
-                if "model" not in str(error):
-                    table[f"does not build here ({type(error).__name__})"][name.parts[0]] += 1
-                continue
-            shallow(config.model)
-            key = json.dumps({**config.model, "train_cfg": None}, sort_keys=True, default=str)
-            known[key] = known.get(key) or verdict(config)
-            print("RESULT", name, known[key], flush=True)
-        table[known[key]][name.parts[0]] += 1
+                verdicts[name] = f"does not build here: {cause(error)}"
+            print(name, verdicts[name], flush=True)
+        write_whole(store, json.dumps(verdicts))
+    table: dict[str, Counter[str]] = defaultdict(Counter)
+    for name, outcome in sorted(verdicts.items()):
+        table[outcome][name.split("/")[0]] += 1
     print("| Outcome | Configs | Folders |\n| --- | ---: | --- |")
     for outcome, folders in sorted(table.items(), key=lambda item: (item[0] != WORKS, item[0][0] != "r", item[0])):
         print(f"| {outcome} | {folders.total()} | {', '.join(f'{name} ({n})' for name, n in folders.items())} |")
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

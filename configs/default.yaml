@@ -11,10 +11,10 @@ flow:
   width: 64
   acceptance_layers: 2
   acceptance_width: 64
-  z_error: 0.01
+  z_error: 0.03
   beta: 1
   sigma: 0.2
 training:
   batch_size: 256
-  epochs: 30
-  steps: 600
+  epochs: 25
+  steps: 300

@@ -1,6 +1,7 @@
 """Recipes: which views a head reads, and how it models them. The named ones are the YAML files of `configs/`."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from importlib.resources import files
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -23,6 +24,7 @@ VARIANTS = {
     "crsb_ib": ("crsb", "ib"),
 }
 Term = Literal["flow", "gaussian", "contrast", "neighbour", "direction"]
+_TRUTH = {"yes": True, "no": False, "on": True, "off": False}
 _MAX_EXTENDS = 8
 
 
@@ -44,6 +46,10 @@ class Recipe(Struct, frozen=True, forbid_unknown_fields=True):
     variants: dict[str, dict[str, dict[str, str]]] = msgspec.field(
         default_factory=dict
     )  # settings that differ by variant
+
+    @property
+    def has_terms(self) -> bool:
+        return any(any(terms.values()) for terms in self.terms.values())
 
     @property
     def views(self) -> list[str]:
@@ -104,8 +110,21 @@ def _merged(old: Mapping[str, Any], new: Mapping[str, Any], depth: int = 3) -> d
     return merged
 
 
+def _typed(value: Any, key: str = "", depth: int = 3) -> Any:
+    """YAML is read as text. Numbers and truth values are then taken as people write them: `.5`, `1e3`, `yes`."""
+    if isinstance(value, Mapping) and depth and key != "variants":
+        return {name: _typed(each, name, depth - 1) for name, each in value.items()}
+    if isinstance(value, str) and key == "revision":
+        return None if value in ("", "null", "~") else value
+    if isinstance(value, str) and key not in ("name", "view"):
+        with suppress(ValueError):
+            return int(number) if (number := float(value)).is_integer() else number
+        return _TRUTH.get(value.lower(), value)
+    return value
+
+
 def _checked(content: Mapping[str, Any], source: str) -> Recipe:
     try:
-        return msgspec.convert(content, Recipe, strict=False)
+        return msgspec.convert(_typed(content), Recipe, strict=False)
     except msgspec.ValidationError as error:
         raise OODError(f"{source} is not a valid recipe: {error}. docs/recipes.md lists the settings.") from error

@@ -43,6 +43,9 @@ class Encoder:
         boxes = boxes.detach().float().nan_to_num().clamp(min=0).minimum(boxes.new_tensor([width, height] * 2).float())
         return roi_align(picture[None].float().to(boxes.device), [boxes], self.spec.crop_size, aligned=True)
 
+    def normalised(self, crops: Tensor) -> Tensor:
+        return (crops - self._mean.to(crops)) / self._std.to(crops)
+
     @torch.no_grad()
     def embed(self, crops: Tensor) -> Tensor:
         """(N, 3, S, S) RGB in [0, 1] to (N, D). A ViT's `pooler_output` is often untrained, so it is not used."""
@@ -51,7 +54,7 @@ class Encoder:
         elif self._device != crops.device:
             self.model.to(crops.device, torch.bfloat16 if _has_fast_bfloat16(crops.device) else torch.float32)
             self._device = crops.device
-        pixels = (crops - self._mean.to(crops)) / self._std.to(crops)
+        pixels = self.normalised(crops)
         hidden = self.model(pixels.to(next(self.model.parameters()).dtype), **self._options).last_hidden_state.float()
         if hidden.dim() == 4:
             return hidden.mean((2, 3))

@@ -8,7 +8,7 @@ from detector_ood.errors import OODError, require
 
 
 def from_hub(auto_class: str, name: str, revision: str | None = None) -> Any:
-    """`transformers.<auto_class>.from_pretrained`, from the local cache where it can be. Runs no code of the model's."""
+    """`transformers.<auto_class>.from_pretrained`, from the cache if it can. Runs no code of the model's."""
     loader = getattr(require("transformers"), auto_class)
     options = {"revision": revision or "main", "trust_remote_code": False}
     try:

@@ -3,7 +3,7 @@
 import logging
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import typer
 
@@ -17,11 +17,21 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (inference.predict, inference.extract, heads.fit, heads.calibrate):
-    app.command()(command)
-app.command("eval")(experiments.evaluate)
-for command in (heads.info, heads.export, experiments.split, experiments.toy, experiments.tsne, experiments.ablate):
-    app.command()(command)
+COMMANDS: dict[str, Callable[..., None]] = {
+    "predict": inference.predict,
+    "extract": inference.extract,
+    "fit": heads.fit,
+    "calibrate": heads.calibrate,
+    "eval": experiments.evaluate,
+    "info": heads.info,
+    "export": heads.export,
+    "split": experiments.split,
+    "toy": experiments.toy,
+    "tsne": experiments.tsne,
+    "ablate": experiments.ablate,
+}
+for name, command in COMMANDS.items():
+    app.command(name)(command)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -63,8 +63,10 @@ def _boxes(adapter: Adapter, scorer: Scorer, image: Image, min_confidence: float
             [round(value, 1) for value in corners[row].tolist()],
             names[label] if label < len(names) else str(label),
             found.scores[row].item(),
-            *(values[row].item() for values in scores.fields().values()),
-            view_shares={view: round(share[row].item(), 3) for view, share in shares.items()},
+            scores.log_likelihood[row].item(),
+            scores.p_value[row].item(),
+            bool(scores.is_ood[row]),
+            {view: round(share[row].item(), 3) for view, share in shares.items()},
         )
         for row, label in enumerate(found.labels.tolist())
     ]

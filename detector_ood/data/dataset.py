@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import NamedTuple, overload
+from typing import Any, NamedTuple, overload
 
 import numpy as np
 
@@ -97,9 +97,9 @@ class DatasetBuilder:
         size = np.array([width, height] * 2, dtype=np.float64)
         boxes = np.array([each.box for each in annotations], dtype=np.float64).reshape(-1, 4)
 
-        def refuse(faulty: np.ndarray, cause: str) -> None:
+        def refuse(faulty: Any, cause: str) -> None:
             if faulty.any():
-                raise OODError(f"{source}, {annotations[faulty.argmax()].where}: {cause}.")
+                raise OODError(f"{source}, {annotations[int(faulty.argmax())].where}: {cause}.")
 
         refuse(~np.isfinite(boxes).all(1), "a coordinate is not a finite number")
         refuse((boxes[:, 2:] < boxes[:, :2]).any(1), "the box has a negative width or height")
@@ -115,7 +115,7 @@ class DatasetBuilder:
             self.notes["images labelled before EXIF rotation (boxes turned upright)"] += 1
 
         clipped = boxes.clip(0, size)
-        kept = (clipped[:, 2:] > clipped[:, :2]).all(1)
+        kept = (clipped[:, 2] > clipped[:, 0]) & (clipped[:, 3] > clipped[:, 1])
         self.notes["boxes without area inside their image (left out)"] += int((~kept).sum())
         self.notes["boxes past the image's edge (clipped)"] += int((kept & (abs(clipped - boxes) > 0.5).any(1)).sum())
         objects = [each for each, keep in zip(annotations, kept, strict=True) if keep]

@@ -5,6 +5,8 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import takewhile
+from operator import eq
 from pathlib import Path, PureWindowsPath
 from urllib.parse import unquote
 
@@ -61,7 +63,7 @@ class ImageFinder:
 
         def likeness(path: Path) -> tuple[int, bool, int]:
             tails = [[folded(part) for part in reversed(each.parent.parts)] for each in (path, wanted)]
-            shared_folders = len(os.path.commonprefix(tails))
+            shared_folders = len(list(takewhile(bool, map(eq, *tails))))
             rank = self.folders.index(path.parent) if path.parent in self.folders else len(self.folders)
             return shared_folders, folded(path.suffix) == folded(wanted.suffix), -rank
 

@@ -81,12 +81,15 @@ def read_yolo_split(path: Path, config: dict[str, Any], split: str, builder: Dat
     names = _names_in(config, path)
     root = relocate(config["path"], [path.parent]) if isinstance(config.get("path"), str) else None
     bases = [root, path.parent] if root else [path.parent]
-    images = []
-    for written in config[split] if isinstance(config[split], list) else [config[split]]:
-        entry = relocate(written, bases) if isinstance(written, str) else None
-        # All of `images/` is no stand-in for a `val/images` that is gone, nor is the split's parent.
-        if entry is None or (entry.name == "images" and len(splits_of(config)) > 1 and _lost_split(written, entry)):
-            raise OODError(f"{path}: the images of `{split}` were not found at {str(written)[:200]!r}. Correct it.")
+    images: list[Path] = []
+    others = [each for other in splits_of(config) if other != split for each in _entries(config, other)]
+    for written in _entries(config, split):
+        entry = relocate(written, bases)
+        # When `val/images` is gone, a folder `images` that serves another split is no stand-in for it.
+        was_cut = entry and not entry.as_posix().endswith(written.replace("\\", "/").strip("./"))
+        places = (relocate(other, bases) for other in others if other != written)
+        if entry is None or (was_cut and any(place and place.is_relative_to(entry) for place in places)):
+            raise OODError(f"{path}: the images of `{split}` were not found at {written[:200]!r}. Correct the path.")
         images += filter(is_image, files_below(entry)) if entry.is_dir() else _listed_images(entry, bases)
     shape = config.get("kpt_shape", ["0"])
     if not (isinstance(shape, list) and all(isinstance(size, str) and size.isdecimal() for size in shape)):
@@ -94,9 +97,10 @@ def read_yolo_split(path: Path, config: dict[str, Any], split: str, builder: Dat
     read_yolo(images, names, builder, math.prod(map(int, shape)))
 
 
-def _lost_split(written: str, entry: Path) -> bool:
-    parent = Path(written.replace("\\", "/")).parent.name
-    return parent in _SPLIT_KEYS and parent != entry.parent.name
+def _entries(config: dict[str, Any], split: str) -> list[str]:
+    """A split is a folder or a list of images, or several of them."""
+    entries = config[split] if isinstance(config[split], list) else [config[split]]
+    return [entry if isinstance(entry, str) else "<not a path>" for entry in entries]
 
 
 def _listed_images(path: Path, bases: Sequence[Path]) -> list[Path]:

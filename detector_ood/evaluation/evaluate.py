@@ -132,9 +132,8 @@ def views_needed(head: OODHead | None, methods: Sequence[str], variant_recipe: R
     for name in methods:
         if name not in known:
             if name not in named_recipes() and not name.endswith((".yaml", ".yml")):
-                raise OODError(
-                    f"There is no method {name!r}. Choose from {listing([*known, *named_recipes()], 50)}, or a recipe file."
-                )
+                choices = listing([*known, *named_recipes()], 50)
+                raise OODError(f"There is no method {name!r}. Choose from {choices}, or give a recipe file.")
             views.update(load_recipe(name).views)
         if not fitted and name not in ("all", *UNTRAINED, *ENSEMBLES):
             raise OODError(f"The method {name!r} has to be fitted. Give training records (--train).")

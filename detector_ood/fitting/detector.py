@@ -4,6 +4,7 @@ import logging
 import tempfile
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -48,11 +49,10 @@ def fit_ood(
         unknowns: A few images, or records, of things that should be flagged. They set the weights of the views.
     """
     recipe = load_recipe(recipe)
-
-    def source(data: Any, split: str | None) -> Any:
-        return _source(detector, data, split, class_names, recipe.views, recipe.encoder, batch_size)
-
-    with source(data, split) as found:
+    source = partial(
+        _source, class_names=class_names, views=recipe.views, encoder=recipe.encoder, batch_size=batch_size
+    )
+    with source(detector, data, split) as found:
         records = _familiar(found, recipe.views, seed)
     if "encoder" in recipe.views and records.encoder:
         wanted, made = recipe.encoder, records.encoder
@@ -61,7 +61,7 @@ def fit_ood(
         recipe = replace(recipe, encoder=made)
     examples = None
     if unknowns is not None:
-        with source(unknowns, None) if not _are_records(unknowns) else _source(unknowns) as found:
+        with source(unknowns) if _are_records(unknowns) else source(detector, unknowns, preferred=()) as found:
             examples = _unknown_boxes(found if isinstance(found, Records) else found.load(recipe.views), records)
     return fit_head(_boxes(records), recipe, seed, records.detector.class_names, examples, records.detector)
 

@@ -32,14 +32,14 @@ def fit_head(
     if len(boxes) < MIN_BOXES:
         raise OODError(
             f"Too few boxes to fit on: {len(boxes)}, where at least {MIN_BOXES} are needed, and 20 a class are better. "
-            "Only detections that lie on a labelled object of their own class count. Add images, and check the class names."
+            "Only detections on a labelled object of their own class count. Add images, and check the class names."
         )
     names = list(class_names or map(str, range(int(boxes.labels.max()) + 1)))
     if boxes.labels.max() >= len(names):
         raise OODError(f"The label {int(boxes.labels.max())} has no name among the {len(names)} class names.")
     sizes = {name: boxes.views[name].shape[1] for name in recipe.views if name in boxes.views}
     if unknowns is not None:
-        if not len(unknowns) or "size" not in recipe.views:
+        if not len(unknowns) or not recipe.has_terms:
             raise OODError(
                 "The examples of unknowns cannot be used: they gave no box, or the recipe has no weights to set."
             )
@@ -56,7 +56,7 @@ def fit_head(
     )
     if head.uncovered_classes:
         log.warning(
-            "The fit had no box of %s. Such boxes are scored against the other classes, so they are flagged more often.",
+            "The fit had no box of %s. Such boxes are compared with familiar boxes of any class, which is less sharp.",
             listing(head.uncovered_classes, 20),
         )
     return head

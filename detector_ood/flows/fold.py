@@ -60,8 +60,9 @@ def _folded_base(flow: Flow) -> Function:
 def fold(flow: Flow) -> Function:
     """`flow.score` with affine layers merged and constants precomputed. Splines have no such form."""
     if flow.spec.architecture == "nsf":
-        return flow.score
-    couplings, affines, run, constant = [], [], [], 0.0
+        return lambda u: flow.score(u) if len(u) else u.sum(1)  # normflows cannot reshape no rows
+    run: list[Any] = []
+    couplings, affines, constant = [], [], 0.0
     for layer in [*flow.layers, None]:
         if layer is None or isinstance(layer, flows.AffineCouplingBlock):
             affine, log_det = _merged(run, flow.size)

@@ -24,7 +24,7 @@ class Calibration:
 
     @classmethod
     def fit(cls, scores: Tensor, labels: Tensor, label_count: int, rate: float) -> "Calibration":
-        """A class with boxes enough is a group. The rarer ones form one together, so no class takes the others' alarms."""
+        """A class with boxes enough is a group. The rarer ones form one together."""
         labels = labels.clamp(max=label_count)
         counts = labels.bincount(minlength=label_count + 1)
         common = counts >= MIN_CLASS_BOXES

@@ -41,15 +41,16 @@ class Standardiser:
     size_slopes: Tensor  # (T, 2) for the standardised size and its square
     deviations: Tensor  # (T,)
 
-    def size_powers(self, size: Tensor) -> Tensor:
-        standard = ((size - self.size_scale[0]) / self.size_scale[1]).clamp(-SIZE_RANGE, SIZE_RANGE)
-        return torch.cat([standard, standard * standard], 1)
-
     def __call__(self, terms: Tensor, classes: Tensor, size: Tensor | None) -> Tensor:
         terms = terms - torch.index_select(self.offsets, 0, classes)
         if size is not None:
-            terms = terms - linear(self.size_powers(size), self.size_slopes)
+            terms = terms - linear(size_powers(size, self.size_scale), self.size_slopes)
         return terms / self.deviations
+
+
+def size_powers(size: Tensor, scale: Tensor) -> Tensor:
+    standard = ((size - scale[0]) / scale[1]).clamp(-SIZE_RANGE, SIZE_RANGE)
+    return torch.cat([standard, standard * standard], 1)
 
 
 def log_tail(standard: Tensor) -> Tensor:

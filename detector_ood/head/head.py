@@ -67,13 +67,13 @@ class OODHead:
         """Write one safetensors file. If that fails, an earlier file at `path` stays whole."""
         write_checkpoint(Checkpoint(self.info, self.density, self.calibration, self.seen_images), path)
 
-    def __call__(self, views: Mapping[str, Tensor], labels: Tensor, false_alarm_rate: float = DEFAULT_RATE) -> Scores:
+    def __call__(self, views: Mapping[str, Tensor], labels: Any, false_alarm_rate: float = DEFAULT_RATE) -> Scores:
         self.check_rate(false_alarm_rate)
         total, p_value, parts = self._engine(*checked_views(views, labels, self.info.view_sizes))
         columns = [total, p_value, p_value <= false_alarm_rate, parts]
         if isinstance(labels, Tensor) and not labels.is_cpu:
             columns = [column.to(labels.device, non_blocking=True) for column in columns]
-        return Scores(*columns, view_names=self._view_names)
+        return Scores(self._view_names, *columns)
 
     def calibrate(self, source: Any, data: Any = None, *, split: str | None = None) -> "OODHead":
         """Reset the p-values from familiar boxes of a new site. The density stays as it is.
@@ -109,7 +109,7 @@ class OODHead:
 
     @property
     def uncovered_classes(self) -> list[str]:
-        """The classes of which the fit had no box. Theirs are scored against the other classes."""
+        """The classes of which the fit had no box. Theirs are compared with familiar boxes of any class."""
         detector, names = self.info.detector, self.info.class_names
         first = len(names) - (detector.class_columns[1] - detector.class_columns[0]) if detector else 0
         return [
@@ -122,8 +122,9 @@ class OODHead:
         if not 0 < false_alarm_rate < 1:
             raise OODError(f"The false-alarm rate is a share between 0 and 1, such as 0.05, not {false_alarm_rate}.")
         if false_alarm_rate * (1 + 1e-7) < self.calibration.lowest_rate:
+            needed = math.ceil(1 / false_alarm_rate) - 1
             raise OODError(
-                f"A false-alarm rate of {false_alarm_rate:g} needs {math.ceil(1 / false_alarm_rate) - 1:,} held-out boxes, but "
+                f"A false-alarm rate of {false_alarm_rate:g} needs {needed:,} held-out boxes, but "
                 f"this flow has {int(self.calibration.boxes.sum()):,}. Fit or calibrate on more images, or ask for at "
                 f"least {self.calibration.lowest_rate:.3g}."
             )
@@ -132,7 +133,7 @@ class OODHead:
         if self.info.detector and (reason := self.info.detector.difference(fingerprint)):
             raise OODError(
                 f"The flow was fitted for another detector ({self.info.detector.name} with the classes "
-                f"{listing(self.info.class_names, 5)}). This one is not it: {reason}. Load the same weights, or fit anew."
+                f"{listing(self.info.class_names, 5)}). This one differs: {reason}. Load those weights, or fit anew."
             )
 
     def check_unseen(self, image_ids: np.ndarray) -> None:

@@ -33,7 +33,7 @@ def checked_views(views: Mapping[str, Any], labels: Any, sizes: Mapping[str, int
         checked[name] = _on_cpu(views[name], torch.float32)
         if checked[name].shape != (len(labels), size):
             raise OODError(
-                f"The view {name!r} has the shape {tuple(checked[name].shape)}, but the flow needs {(len(labels), size)}: "
+                f"The view {name!r} is {tuple(checked[name].shape)}, but the flow needs {(len(labels), size)}: "
                 "a row for each label, as wide as at fitting. A flow for another detector has to be fitted anew."
             )
     return checked, labels

@@ -12,11 +12,11 @@ FIELDS = ("ood_log_likelihood", "ood_p_value", "is_ood")
 class Scores:
     """One value a box."""
 
+    view_names: Sequence[str]
     log_likelihood: Tensor  # higher is more familiar; always finite
     p_value: Tensor  # the share of held-out familiar boxes that score as low or lower
     is_ood: Tensor
     parts: Tensor  # (N, V): what each of `view_names` adds to `log_likelihood`
-    view_names: Sequence[str]
 
     def __len__(self) -> int:
         return len(self.is_ood)
@@ -32,4 +32,4 @@ class Scores:
 
     def split(self, counts: list[int]) -> list["Scores"]:
         columns = (each.split(counts) for each in (self.log_likelihood, self.p_value, self.is_ood, self.parts))
-        return [Scores(*row, view_names=self.view_names) for row in zip(*columns, strict=True)]
+        return [Scores(self.view_names, *row) for row in zip(*columns, strict=True)]

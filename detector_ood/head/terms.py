@@ -45,8 +45,8 @@ class ViewModel:
 
     def compile(self, terms: Sequence[str]) -> Terms:
         """A function from (N, D) prepared views and (N,) class indices to one (N, 1) column a term."""
-        stored = {name: each.float() if each.is_floating_point() else each for name, each in self.tensors.items()}
-        axes, shift = stored["axes"], -stored["axes"] @ stored["centre"]
+        stored = {name: each.float().contiguous() for name, each in self.tensors.items()}
+        axes, shift = stored["axes"], -(stored["axes"].double() @ stored["centre"].double()).float()
         makers = {"gaussian": _gaussian, "contrast": _contrast, "neighbour": _neighbour, "direction": _direction}
         functions = [_flow(stored, self.flow) if term == "flow" else makers[term](stored) for term in terms]
 

@@ -18,7 +18,7 @@ _LEGEND_CLASSES = 20
 
 def tsne_figure(train: Records, test: Records | None, recipe: Recipe, seed: int = 0) -> bytes:
     """Training boxes by class above, by log-likelihood below. Crosses are the unknown boxes of `test`."""
-    if recipe.terms:
+    if recipe.has_terms:
         raise OODError("t-SNE shows the latents of a single flow. Choose one of the paper's recipes.")
     shown = train[familiar_rows(train.outcome, train.scores)]
     shown = shown[even_sample(shown.labels, _POINTS, seed)]

@@ -43,7 +43,7 @@ class Target:
 
     @property
     def floor(self) -> float:
-        """`H(u|y)`, below which no model's conditional negative log-likelihood can fall. The classes are equally likely."""
+        """`H(u|y)`, the least conditional negative log-likelihood. The two classes are equally likely."""
         return -torch.xlogy(self.mass, 2 * self.mass / CELL_AREA).sum().item()
 
     @cached_property

@@ -30,7 +30,8 @@ from detector_ood.records.records import DetectorInfo, Records
 from detector_ood.records.store import Manifest, RecordStore
 
 IMAGES_PER_SHARD = 64
-_T, _R = TypeVar("_T"), TypeVar("_R")
+_T = TypeVar("_T")
+_R = TypeVar("_R")
 
 
 def extract(
@@ -63,7 +64,7 @@ def describe(adapter: Adapter, class_names: Sequence[str] | None) -> DetectorInf
         )
     if isinstance(names, str) or len(names) != adapter.label_count:
         raise OODError(
-            f"The detector has {adapter.label_count} labels, but {len(names)} class names were given: {listing(names)}. "
+            f"The detector has {adapter.label_count} labels, but {len(names)} names were given: {listing(names)}. "
             "Name every label in order; in torchvision, label 0 is the background."
         )
     weights = fingerprint(adapter.weights()).tolist()

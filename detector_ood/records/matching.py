@@ -89,8 +89,8 @@ def check_class_order(labels: np.ndarray, truth: np.ndarray, outcome: np.ndarray
     moved = {}
     for label in np.unique(labels[outcome == Outcome.MISCLASSIFIED]):
         votes = np.bincount(truth[on_known & (labels == label)])
-        if names[votes.argmax()] != names[label] and votes.max() >= max(5, 0.6 * votes.sum()):
-            moved[label] = votes.argmax()
+        if names[commonest := int(votes.argmax())] != names[label] and votes.max() >= max(5, 0.6 * votes.sum()):
+            moved[label] = commonest
     if any(target in moved for target in moved.values()):
         swaps = listing(f"{names[label]} on {names[target]}" for label, target in moved.items())
         raise OODError(

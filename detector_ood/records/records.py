@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -92,9 +93,12 @@ class Records:
         truth = np.array([*map(names.index, other.truth_names), -1])[other.truth]
         other = replace(other, truth=truth, image=other.image + len(self.image_ids))
         shared = [name for name in self.views if name in other.views]
+        columns: dict[str, Any] = {
+            name: np.concatenate([getattr(self, name), getattr(other, name)]) for name in (*COLUMNS, "image_ids")
+        }
         return replace(
             self,
-            **{name: np.concatenate([getattr(self, name), getattr(other, name)]) for name in (*COLUMNS, "image_ids")},
+            **columns,
             views={name: torch.cat([self.views[name], other.views[name]]) for name in shared},
             image_paths=self.image_paths + other.image_paths,
             truth_names=names,

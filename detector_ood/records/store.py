@@ -108,7 +108,8 @@ class RecordStore:
         total = len(self.columns("outcome")[0]) if keep is None else int(keep.sum())
         keys = [*COLUMNS, *(f"views.{name}" for name in names)]
         arrays: dict[str, np.ndarray] = {}
-        image_ids, paths, read, filled = [], [], 0, 0
+        paths: list[str] = []
+        image_ids, read, filled = [], 0, 0
         for index in range(self.manifest.shard_count):
             with self._shard(index) as shard:
                 count = shard.get_slice("outcome").get_shape()[0]

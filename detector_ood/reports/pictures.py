@@ -29,7 +29,8 @@ class Box(Struct):
 def annotated(image: Image.Image, boxes: Sequence[Box]) -> Image.Image:
     image = image.copy()
     draw, unit = ImageDraw.Draw(image), max(max(image.size) // 320, 1)
-    font, taken = ImageFont.load_default(9 + 3 * unit), []
+    font = ImageFont.load_default(9 + 3 * unit)
+    taken: list[tuple[float, float, float, float]] = []
     boxes = sorted(boxes, key=lambda each: each.is_ood)
     for each in boxes:
         draw.rectangle(each.box, outline=UNKNOWN if each.is_ood else FAMILIAR, width=unit + 1)

@@ -53,6 +53,7 @@ def evaluation_tables(evaluation: "Evaluation") -> list[Table]:
     note = "Correct boxes are the positives. Intervals (95 %) come from resampling images; ± is the spread over seeds."
     note += f" Not counted: {others}." if others else ""
     note += f" {counts['non_finite']:,} boxes have non-finite views and rank last." if counts["non_finite"] else ""
+    images = len(evaluation.test.image_ids)
     name, first = next(iter(evaluation.methods.items()))
     classes = [
         [
@@ -67,7 +68,7 @@ def evaluation_tables(evaluation: "Evaluation") -> list[Table]:
     ]
     return [
         Table(
-            f"{counts['correct']:,} correct and {counts['unknown']:,} unknown boxes in {len(evaluation.test.image_ids):,} images",
+            f"{counts['correct']:,} correct and {counts['unknown']:,} unknown boxes in {images:,} images",
             ["Method", "AUROC", "Interval", "TPR at 5% FPR", "Interval", "at 10%", "at 20%"],
             ranking,
             note,
@@ -114,7 +115,7 @@ def head_tables(head: OODHead) -> list[Table]:
         if info.boxes_per_class[label]
     ]
     uncovered = ", ".join(dict.fromkeys(head.uncovered_classes))
-    note = f"Not covered by the fit, so scored against the other classes and flagged more often: {uncovered}."
+    note = f"Not covered by the fit, so compared with familiar boxes of any class: {uncovered}."
     return [
         Table("Flow", [], [[key, str(value)] for key, value in facts.items()]),
         Table(

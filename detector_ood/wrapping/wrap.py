@@ -35,6 +35,6 @@ def head_for(adapter: Adapter, flow_ckpt: StrPath | OODHead | None) -> OODHead:
         if head.info.detector and not head.info.detector.difference(weights):
             return head
     raise OODError(
-        f"No flow for this detector's weights ships with the package (there is one for {listing(p.stem for p in paths)}). "
+        f"No flow for this detector's weights ships with the package, only for {listing(p.stem for p in paths)}. "
         "Fit one with `fit_ood` or `detector-ood fit`, and pass it."
     )

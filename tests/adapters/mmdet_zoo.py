@@ -37,8 +37,13 @@ def shrink(node, classes):
 def small_config(path, classes=3):
     config = Config.fromfile(CONFIGS / path)
     shrink(config.model, classes)
-    config.model.setdefault("data_preprocessor", {"type": "DetDataPreprocessor"}).update(pad_size_divisor=320 if "ssd" in path else 32)
-    config.test_dataloader = {**(config.get("test_dataloader") or {}), "dataset": {"type": "CocoDataset", "pipeline": PIPELINE}}
+    config.model.setdefault("data_preprocessor", {"type": "DetDataPreprocessor"}).update(
+        pad_size_divisor=320 if "ssd" in path else 32
+    )
+    config.test_dataloader = {
+        **(config.get("test_dataloader") or {}),
+        "dataset": {"type": "CocoDataset", "pipeline": PIPELINE},
+    }
     return config
 
 

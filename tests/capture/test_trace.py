@@ -41,7 +41,7 @@ OPERATIONS = {
     "cat last": lambda x: torch.cat((x[..., :1], x), dim=-1),
     "stack": lambda x: torch.stack([x, x.flip(-1)], -1),
     "split": lambda x: x.split(1)[-1],
-    "iterate": lambda x: list(x[None])[0],
+    "iterate": lambda x: next(iter(x[None])),
     "gather": lambda x: x.gather(0, torch.zeros_like(x, dtype=torch.long)),
     "broadcast": lambda x: torch.ones(2, *x.shape) * x,
     "arithmetic": lambda x: (0 + x.double().detach() * 2).float().div_(2),
@@ -51,7 +51,10 @@ OPERATIONS = {
 }
 
 
-@given(st.lists(st.sampled_from(list(OPERATIONS)), min_size=1, max_size=6), st.lists(st.integers(1, 4), min_size=1, max_size=3))
+@given(
+    st.lists(st.sampled_from(list(OPERATIONS)), min_size=1, max_size=6),
+    st.lists(st.integers(1, 4), min_size=1, max_size=3),
+)
 @pytest.mark.parametrize("first", ["flatten", "transpose", "topk last", "cat last"])
 def test_any_chain_of_operations(first, names, shape):
     trace, x = Trace(), torch.arange(float(np.prod(shape))).view(shape) + 7
@@ -73,7 +76,12 @@ def test_ties_follow_the_operation_that_broke_them():
 
 @pytest.mark.parametrize(
     "operation",
-    [lambda x: x.cumsum(0), lambda x: torch.from_numpy(x.numpy()), lambda x: x.copy_(x.flip(0)), lambda x: x @ torch.eye(4)],
+    [
+        lambda x: x.cumsum(0),
+        lambda x: torch.from_numpy(x.numpy()),
+        lambda x: x.copy_(x.flip(0)),
+        lambda x: x @ torch.eye(4),
+    ],
 )
 def test_an_unknown_operation_ends_the_trail(operation):
     trace, x = Trace(), torch.rand(4)

@@ -18,7 +18,9 @@ def test_pooling_is_the_mean_over_the_area(x, y, width, height):
     cells = torch.randn(3, 5, 7)
     pixels = cells.repeat_interleave(10, 1).repeat_interleave(10, 2)
     box = torch.tensor([[x / 70, y / 50, (x + width) / 70, (y + height) / 50]])
-    torch.testing.assert_close(pool(cells, box)[0], pixels[:, y : y + height, x : x + width].mean((1, 2)), atol=1e-5, rtol=0)
+    torch.testing.assert_close(
+        pool(cells, box)[0], pixels[:, y : y + height, x : x + width].mean((1, 2)), atol=1e-5, rtol=0
+    )
 
 
 def test_boxes_without_area_or_outside_the_map_are_pooled_too():
@@ -54,7 +56,10 @@ def test_the_encoder_agrees_with_dinov2_on_a_plain_crop():
 
 def test_any_image_model_can_be_the_encoder(detector, toy_data, tmp_path):
     framework("timm")
-    recipe, data = load_recipe("encoder", ["encoder.name=timm/resnet18.a1_in1k", "encoder.crop_size=32"]), load_dataset(toy_data, "val")
+    recipe, data = (
+        load_recipe("encoder", ["encoder.name=timm/resnet18.a1_in1k", "encoder.crop_size=32"]),
+        load_dataset(toy_data, "val"),
+    )
     fit_ood(detector, data[:8], class_names=CLASSES, recipe=recipe).save(tmp_path / "flow")
     head = OODHead.load(tmp_path / "flow")
     assert (head.info.view_sizes["encoder"], len(head.info.recipe.encoder.revision)) == (512, 40)

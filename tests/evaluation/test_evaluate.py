@@ -37,7 +37,9 @@ def test_baselines_agree_with_pytorch_ood(splits):
         (baselines.energy, oracle.EnergyBased.score(logits[:, 1:])),
     ]:
         np.testing.assert_allclose(ours(train, test, 0), -theirs, atol=1e-5)
-    np.testing.assert_allclose(baselines.softmax(train, test, 0), special.softmax(logits.numpy(), 1)[range(len(test)), test.labels], atol=1e-6)
+    np.testing.assert_allclose(
+        baselines.softmax(train, test, 0), special.softmax(logits.numpy(), 1)[range(len(test)), test.labels], atol=1e-6
+    )
 
 
 def test_baselines_agree_with_scikit_learn(splits):
@@ -49,7 +51,9 @@ def test_baselines_agree_with_scikit_learn(splits):
     np.testing.assert_allclose(baselines.mahalanobis(train, test, 0), -nearest, rtol=1e-4)
     relative = EmpiricalCovariance().fit(x).mahalanobis(y) - nearest
     np.testing.assert_allclose(baselines.relative_mahalanobis(train, test, 0), relative, atol=1e-2, rtol=1e-4)
-    distances, _ = NearestNeighbors(n_neighbors=5, metric="cosine").fit(train.views["backbone"]).kneighbors(test.views["backbone"])
+    distances, _ = (
+        NearestNeighbors(n_neighbors=5, metric="cosine").fit(train.views["backbone"]).kneighbors(test.views["backbone"])
+    )
     np.testing.assert_allclose(baselines.neighbours(train, test, 0), 1 - distances[:, -1], atol=1e-5)
 
 
@@ -72,7 +76,9 @@ def test_an_ensemble_averages_overlapping_boxes_and_counts_a_miss_as_background(
 
 def test_all_methods_in_one_table(splits, head):
     train, _, test = splits
-    result = evaluate(test, head, train=train, methods=["all"], ensemble=[test], seeds=2, variant_recipe=quick("paper"), resamples=30)
+    result = evaluate(
+        test, head, train=train, methods=["all"], ensemble=[test], seeds=2, variant_recipe=quick("paper"), resamples=30
+    )
     assert list(result.methods)[-8:] == [*VARIANTS, "default"]
     assert len(result.methods) == 19
     assert result["ensemble_entropy"]["auroc"] == pytest.approx(result["entropy"]["auroc"], abs=0.02)
@@ -110,7 +116,9 @@ def test_non_finite_boxes_are_counted_and_rank_last(splits, head):
 
 def test_what_would_give_a_wrong_figure_is_refused(splits, head, toy_data):
     train, val, test = splits
-    foreign = replace(test, detector=extract(toy_detector(1), toy_data.parent / "val/images/0.png", class_names=CLASSES).detector)
+    foreign = replace(
+        test, detector=extract(toy_detector(1), toy_data.parent / "val/images/0.png", class_names=CLASSES).detector
+    )
     for arguments, options, words in [
         ((val, head), {}, "0 unknown detections"),
         ((train.join(test), head), {}, "fitted or calibrated on 70 of the 94"),

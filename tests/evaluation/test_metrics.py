@@ -13,7 +13,10 @@ ROWS = st.lists(st.tuples(st.integers(-6, 6), st.booleans(), st.integers(0, 3)),
 @given(ROWS)
 def test_figures_agree_with_scikit_learn_under_ties_and_weights(rows):
     scores, familiar, weights = np.array([(0, True, 1), (1, False, 1), *rows], dtype=float).T
-    scores, familiar, figures = *(each[weights > 0] for each in (scores, familiar)), Ranking(scores, familiar > 0).figures(weights)
+    scores, familiar, figures = (
+        *(each[weights > 0] for each in (scores, familiar)),
+        Ranking(scores, familiar > 0).figures(weights),
+    )
     options = {"sample_weight": weights[weights > 0]}
     fpr, tpr, _ = metrics.roc_curve(familiar, scores, drop_intermediate=False, **options)
     expected = {

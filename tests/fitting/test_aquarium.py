@@ -10,7 +10,9 @@ from detector_ood.records.matching import Outcome
 def test_default_beats_the_logits_at_a_false_alarm_rate_that_holds(aquarium):
     detector, names, data = aquarium
     steps = {"train": 2, "val": 1, "test": 3}
-    train, val, test = (extract(detector, load_dataset(data, split)[::step], class_names=names) for split, step in steps.items())
+    train, val, test = (
+        extract(detector, load_dataset(data, split)[::step], class_names=names) for split, step in steps.items()
+    )
     assert val.counts()["correct"] == pytest.approx(376, abs=2)
     val, aurocs = val[val.outcome == Outcome.CORRECT], {}
     for recipe in ("paper", "default"):

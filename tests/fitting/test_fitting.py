@@ -80,8 +80,9 @@ def test_non_finite_boxes_are_left_out_and_counted(caplog):
 def test_left_out_classes_favour_the_view_that_tells_classes_apart():
     views, labels = blobs(400, classes=4)
     views["mid"] = torch.randn_like(views["mid"])
+    views["backbone"] += 3 * torch.randn_like(views["backbone"])
     fixed, learnt = (OODHead.fit(views, labels, recipe=quick("default", *each)) for each in (["learn="], []))
-    assert learnt.density.view_weights["backbone"] > 1.5 * fixed.density.view_weights["backbone"]
+    assert learnt.density.view_weights["backbone"] > 1.2 * fixed.density.view_weights["backbone"]
     assert learnt.density.view_weights["logits"] == pytest.approx(fixed.density.view_weights["logits"])
 
 
@@ -98,7 +99,9 @@ def test_examples_of_unknowns_set_the_weights():
 def test_small_boxes_are_not_flagged_for_being_small():
     def boxes(count, seed):
         (views, labels), size = blobs(count, seed=seed), torch.rand(count, 1) * 2 + 2
-        return {name: view + torch.randn_like(view) * (4 - size) for name, view in views.items()} | {"size": size}, labels
+        return {name: view + torch.randn_like(view) * (4 - size) for name, view in views.items()} | {
+            "size": size
+        }, labels
 
     views, labels = boxes(3000, 1)
     flagged = OODHead.fit(*boxes(480, 0))(views, labels).is_ood

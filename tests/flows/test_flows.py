@@ -60,7 +60,7 @@ def test_each_class_integrates_to_one_and_samples_follow_it(fitted):
     torch.testing.assert_close(mass.sum(0), torch.ones(mass.shape[1]), atol=0.02, rtol=0)
     samples = fitted.sample(torch.zeros(8000, dtype=torch.long))
     for region in (lambda u: u[:, 1] > 0, lambda u: u[:, 0] > 1.8, lambda u: u.norm(dim=1) < 1.7):
-        assert region(samples).float().mean() == pytest.approx(mass[region(points), 0].sum(), abs=0.03)
+        assert region(samples).float().mean().item() == pytest.approx(mass[region(points), 0].sum().item(), abs=0.03)
 
 
 def test_training_beats_a_gaussian_and_conditional_flows_classify(fitted):

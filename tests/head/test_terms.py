@@ -22,9 +22,15 @@ def test_terms_match_their_definitions():
     (views, labels), (others, other_labels) = blobs(90, sizes={"logits": 10}), blobs(12, sizes={"logits": 10}, seed=1)
     views["logits"] *= torch.linspace(1, 2, 10)
     model = fit_view("logits", Boxes(views, labels, torch.arange(90)), 3, TERMS, Recipe(), 0)
-    gaussian, contrast, neighbour, direction = (each[:, 0] for each in model.compile(TERMS)(others["logits"], other_labels))
+    gaussian, contrast, neighbour, direction = (
+        each[:, 0] for each in model.compile(TERMS)(others["logits"], other_labels)
+    )
 
-    x, test, centre = views["logits"].double().numpy(), others["logits"].double().numpy(), views["logits"].mean(0).numpy()
+    x, test, centre = (
+        views["logits"].double().numpy(),
+        others["logits"].double().numpy(),
+        views["logits"].mean(0).numpy(),
+    )
     means = np.stack([x[labels == label].mean(0) for label in range(3)])
     shared = LedoitWolf(assume_centered=True).fit(x - means[labels]).covariance_
     own = mahalanobis(test - means[other_labels], shared)

@@ -72,7 +72,23 @@ def test_a_damaged_image_stops_the_run_before_the_detector_starts(toy_data, dete
 
 
 def test_two_processes_write_what_one_does(whole, toy_data, tmp_path):
-    launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
-    command = ["-m", "detector_ood", "extract", toy_data, "-d", f"{toy_data.parent}/model.py:toy_detector", "-o", tmp_path]
+    launch = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        "--nproc-per-node=2",
+    ]
+    command = [
+        "-m",
+        "detector_ood",
+        "extract",
+        toy_data,
+        "-d",
+        f"{toy_data.parent}/model.py:toy_detector",
+        "-o",
+        tmp_path,
+    ]
     subprocess.run([*launch, *command], check=True, timeout=300, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"})
     assert_same(Records.load(tmp_path), whole[1])

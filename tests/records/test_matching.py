@@ -34,8 +34,13 @@ def test_overlap_agrees_with_torchvision():
     ],
 )
 def test_what_a_cat_detection_lies_on(objects, outcome, truth):
-    flags = [np.array([bool(set(each[2:]) & kinds) for each in objects], bool) for kinds in ({"difficult", "crowd"}, {"crowd"})]
-    sample = Sample(Path(), np.array([each[1] for each in objects], float).reshape(-1, 4), [each[0] for each in objects], *flags)
+    flags = [
+        np.array([bool(set(each[2:]) & kinds) for each in objects], bool)
+        for kinds in ({"difficult", "crowd"}, {"crowd"})
+    ]
+    sample = Sample(
+        Path(), np.array([each[1] for each in objects], float).reshape(-1, 4), [each[0] for each in objects], *flags
+    )
     matcher = Matcher(["dog", "cat"], ["newt", "cat", "dog"])
     [found], [index] = matcher(np.array([BOX], float), np.array([1]), sample)
     assert (found, [*matcher.truth_names, None][index]) == (outcome, truth)

@@ -1,0 +1,1 @@
+"""The figures of docs/speed.md. Each is a ratio to its baseline in the same run."""

@@ -1,0 +1,178 @@
+"""What the wrapper, extraction and the encoder cost beside a detector."""
+
+import ctypes
+import gc
+from collections.abc import Callable, Iterator
+from functools import partial
+from importlib.resources import files
+from typing import Any
+
+import psutil
+import torch
+from torch import Tensor
+from torchvision.models import detection
+from torchvision.transforms.functional import to_tensor
+
+from benchmarks.places import AQUARIUM, RUNS, SHARED
+from benchmarks.speed.timing import compare
+from detector_ood import OODHead, Records, evaluate, extract, fit_ood, load_dataset, wrap_with_ood
+from detector_ood.capture.adapter import adapter_for
+from detector_ood.capture.detections import views_of
+from detector_ood.capture.encoder import Encoder
+from detector_ood.capture.hub import from_hub
+from detector_ood.cli.detectors import load_detector
+from detector_ood.data import read_image
+from detector_ood.recipe import load_recipe
+from tests.adapters.test_torchvision import Torchvision
+from tests.support import blobs, toy_detector
+
+PHOTOS = [read_image(each.image_path).resize((640, 480)) for each in load_dataset(SHARED / "data/coco")[:8]]
+AQUARIUM_DETECTOR = f"{SHARED}/detectors/aquarium_frcnn.py:build"
+Call = Callable[[Any, int], Any]  # runs a model, bare or wrapped, on that many photos
+
+
+def full_size_head(model: Any) -> OODHead:
+    """Recipe `default` with a full bank of prototypes. The values do not matter for the time."""
+    adapter, recipe = adapter_for(model), load_recipe("default", ["training.steps=1", "learn="])
+    found = adapter.detect(PHOTOS[:1], recipe.views, 0.25)
+    sizes = {name: view.shape[1] for name, view in views_of(found, recipe.views).items()}
+    return OODHead.fit(*blobs(5200, adapter.label_count, sizes), recipe=recipe)
+
+
+def _torchvision(name: str) -> tuple[Any, Call]:
+    call = lambda model, count: model([to_tensor(photo) for photo in PHOTOS[:count]])  # noqa: E731
+    if name == "aquarium":
+        return load_detector(AQUARIUM_DETECTOR, "cpu")[0], call
+    case, model = Torchvision(name), detection.__dict__[name](weights_backbone=None, min_size=480).eval()
+    case.enliven(model, lambda: call(model, 1))
+    case.layers(model)[0].bias -= 6.5  # so that, as in a trained model, few candidates pass the threshold
+    return model, call
+
+
+def _detr() -> tuple[Any, Call]:
+    name, size = "facebook/detr-resnet-50", {"shortest_edge": 480, "longest_edge": 640}
+    pixels = from_hub("AutoImageProcessor", name)(PHOTOS, size=size, return_tensors="pt").pixel_values
+    return from_hub("AutoModelForObjectDetection", name), lambda model, count: model(pixels[:count])
+
+
+def _yolov7() -> tuple[Any, Call]:
+    from tests.adapters.test_yolov7 import YOLOv7, general, yolo
+
+    model, pixels = (
+        yolo.Model(str(files("cfg") / "deploy/yolov7.yaml")).eval(),
+        torch.stack(list(map(to_tensor, PHOTOS))),
+    )
+    YOLOv7("").enliven(model, lambda: model(pixels[:1]))
+    for layer in model.model[-1].m:
+        layer.bias.view(3, -1)[:, 4] -= 3.8
+
+    def call(model: Any, count: int) -> Any:
+        nms = (
+            partial(model.run_nms, general.non_max_suppression)
+            if hasattr(model, "run_nms")
+            else general.non_max_suppression
+        )
+        return nms(model(pixels[:count])[0])
+
+    return model.fuse(), call
+
+
+def _nano(name: str) -> tuple[Any, Call]:
+    from tests.adapters.test_ultralytics import Ultralytics, ultralytics
+
+    model, case = ultralytics.YOLO(f"{name}.yaml"), Ultralytics(name)
+    case.enliven(model, lambda: model.model.eval()(torch.stack(list(map(to_tensor, PHOTOS)))))
+    for layer in case.layers(model):
+        layer.bias -= 5.5
+
+    def call(model: Any, count: int) -> Any:
+        results = model.predict(PHOTOS[:count], max_det=20, verbose=False)
+        torch.set_num_threads(1)  # a new predictor sets its own number
+        return results
+
+    return model, call
+
+
+MODELS: dict[str, tuple[Callable[[], tuple[Any, Call]], int]] = {
+    "aquarium Faster R-CNN": (partial(_torchvision, "aquarium"), 48),
+    "YOLOv8n": (partial(_nano, "yolov8n"), 48),
+    "YOLO11n": (partial(_nano, "yolo11n"), 48),
+    "DETR": (_detr, 16),
+    "YOLOv7": (_yolov7, 12),
+    "Faster R-CNN": (partial(_torchvision, "fasterrcnn_resnet50_fpn"), 12),
+    "RetinaNet": (partial(_torchvision, "retinanet_resnet50_fpn"), 12),
+}
+
+
+def wrapped() -> Iterator[str]:
+    """Recipe `default` on 640 x 480 photos, against the bare detector."""
+    for name, (build, rounds) in MODELS.items():
+        with torch.no_grad():
+            torch.manual_seed(0)
+            model, call = build()
+            scored = wrap_with_ood(model, full_size_head(model))
+            boxes = len(adapter_for(model).detect(PHOTOS[:1], (), 0.25)[0])
+            for count in (1, 8):
+                result = compare(
+                    partial(call, model, count), partial(call, scored, count), rounds if count == 1 else rounds // 6
+                )
+                yield f"{name}, batch {count}, about {min(boxes, 20) if name.endswith('n') else boxes} boxes an image: {result.overhead}"
+
+
+def extraction() -> Iterator[str]:
+    """From JPEG to records, against the aquarium detector on tensors in memory."""
+    detector, names = load_detector(AQUARIUM_DETECTOR, "cpu")
+    data = load_dataset(AQUARIUM, "val")[:64]
+    tensors = [to_tensor(read_image(each.image_path)) for each in data]
+    bare = torch.no_grad()(lambda: [detector([tensor]) for tensor in tensors])
+    yield compare(bare, partial(extract, detector, data, class_names=names), rounds=3).speedup
+
+
+def encoder() -> Iterator[str]:
+    """DINOv2-small on the aquarium's test boxes, against float32, crop by crop."""
+    recipe = load_recipe("encoder")
+    ours, plain = Encoder(recipe.encoder), Encoder(recipe.encoder)
+
+    @torch.no_grad()
+    def one_by_one(picture: Tensor, boxes: Tensor) -> Tensor:
+        crops = plain.normalised(plain.crops(picture, boxes))
+        return torch.cat([plain.model(crop[None]).pooler_output for crop in crops])
+
+    test = Records.load(RUNS / "aquarium/test")
+    test = test[(test.outcome % 2 == 0) & (test.outcome < 3) & (test.image % 2 == 0)]
+    scenes = [
+        (to_tensor(read_image(test.image_paths[image])), torch.from_numpy(test.boxes[test.image == image]))
+        for image in sorted(set(test.image))
+    ]
+    picture, boxes = scenes[0][0], torch.cat([boxes for _, boxes in scenes])
+    for count in (5, 30):
+        jobs = partial(one_by_one, picture, boxes[:count]), partial(ours, [(picture, boxes[:count])])
+        yield f"{count} boxes: {compare(*jobs, rounds=7).speedup}"
+    head = fit_ood(RUNS / "aquarium/train", recipe=load_recipe(recipe, ["training.steps=30"]))
+    for title, view in (("float32", torch.cat([one_by_one(*scene) for scene in scenes])), ("ours", ours(scenes))):
+        test.views["encoder"] = view
+        yield f"AUROC, {title}: {evaluate(test, head, resamples=0)['flow']['auroc']:.4f}"
+
+
+def memory() -> Iterator[str]:
+    """Resident memory that wrapping adds."""
+
+    def megabytes() -> float:
+        gc.collect()
+        ctypes.CDLL("libc.so.6").malloc_trim(0)
+        return psutil.Process().memory_info().rss / 1e6
+
+    with torch.no_grad():
+        toy, image = toy_detector(), [torch.rand(3, 64, 96)]
+        scored = wrap_with_ood(toy, OODHead.fit(*blobs(600, 3, {"logits": 3, "backbone": 16, "mid": 12, "size": 1})))
+        levels = []
+        for calls in (200, 10_000):
+            for _ in range(calls):
+                scored([torch.rand_like(image[0])])
+            levels.append(megabytes())
+        yield f"over 10,000 calls of a small detector: {levels[1] - levels[0]:+.1f} MB"
+        model, call = _detr()
+        call(model, 1)
+        before = megabytes()
+        call(scored := wrap_with_ood(model), 1)
+        yield f"DETR with its shipped flow: {megabytes() - before:+.1f} MB"
