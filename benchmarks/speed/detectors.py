@@ -81,12 +81,13 @@ def _nano(name: str) -> tuple[Any, Call]:
     from tests.adapters.test_ultralytics import Ultralytics, ultralytics
 
     model, case = ultralytics.YOLO(f"{name}.yaml"), Ultralytics(name)
+    model.overrides["max_det"] = 20
     case.enliven(model, lambda: model.model.eval()(torch.stack(list(map(to_tensor, PHOTOS)))))
     for layer in case.layers(model):
         layer.bias -= 5.5
 
     def call(model: Any, count: int) -> Any:
-        results = model.predict(PHOTOS[:count], max_det=20, verbose=False)
+        results = model.predict(PHOTOS[:count], verbose=False)
         torch.set_num_threads(1)  # a new predictor sets its own number
         return results
 
@@ -116,7 +117,7 @@ def wrapped() -> Iterator[str]:
                 result = compare(
                     partial(call, model, count), partial(call, scored, count), rounds if count == 1 else rounds // 6
                 )
-                yield f"{name}, batch {count}, about {min(boxes, 20) if name.endswith('n') else boxes} boxes an image: {result.overhead}"
+                yield f"{name}, batch {count}, {boxes} boxes on the first photo: {result.overhead}"
 
 
 def extraction() -> Iterator[str]:

@@ -35,7 +35,8 @@ def scoring() -> Iterator[str]:
     for count in (10, 100, 1000, 100_000):
         jobs = partial(plain, points[:count]), partial(head, {"logits": points[:count]}, labels[:count])
         gap = (jobs[0]() - jobs[1]().log_likelihood).abs().max()
-        yield f"{count:,} boxes: {compare(*jobs, 5 if count > 1000 else 15, max(200 // count, 1)).speedup}; equal within {gap:.0e}"
+        result = compare(*jobs, 5 if count > 1000 else 15, max(200 // count, 1))
+        yield f"{count:,} boxes: {result.speedup}; equal within {gap:.0e}"
 
 
 def fitting() -> Iterator[str]:
@@ -57,4 +58,4 @@ def fitting() -> Iterator[str]:
                 short, long = (seconds(partial(fit, replace(recipe.training, steps=each))) for each in (20, 320))
                 results.append(((long - short) / 300 * steps, "scaled from 300 steps"))
         (fast, our_note), (slow, their_note) = results
-        yield f"{count:,} x {size}: {slow:.0f} s ({their_note}) -> {fast:.1f} s ({our_note}), {slow / fast:.0f} times as fast"
+        yield f"{count:,} x {size}: {slow:.0f} s ({their_note}) -> {fast:.1f} s ({our_note}), {slow / fast:.0f}x"

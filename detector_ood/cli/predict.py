@@ -18,7 +18,7 @@ from detector_ood.wrapping.scorer import Scorer
 from detector_ood.wrapping.wrap import head_for
 
 # In the public domain or CC0, and part of scikit-image's wheel.
-_SAMPLES = ("astronaut.png", "chelsea.png", "coffee.png", "rocket.jpg", "coins.png", "retina.jpg")
+_SAMPLES = ("astronaut.png", "chelsea.png", "coffee.png", "retina.jpg")
 _MARK = ".ood.jpg"  # no photo of the user's is called so, and a second run can tell its own pictures
 
 

@@ -22,14 +22,14 @@ class Box(Struct):
 
     @property
     def caption(self) -> str:
-        verdict = f"UNKNOWN, not {self.label}" if self.is_ood else f"{self.label}, familiar"
-        return printable(f"{verdict} (p {self.ood_p_value:.2g})")
+        verdict = "UNKNOWN, called" if self.is_ood else "familiar"
+        return printable(f"{verdict} {self.label} {self.confidence:.0%}")
 
 
 def annotated(image: Image.Image, boxes: Sequence[Box]) -> Image.Image:
     image = image.copy()
-    draw, unit = ImageDraw.Draw(image), max(max(image.size) // 320, 1)
-    font = ImageFont.load_default(9 + 3 * unit)
+    draw, unit = ImageDraw.Draw(image), max(round(max(image.size) / 320), 1)
+    font = ImageFont.load_default(max(7 * unit, 11))
     taken: list[tuple[float, float, float, float]] = []
     boxes = sorted(boxes, key=lambda each: each.is_ood)
     for each in boxes:
