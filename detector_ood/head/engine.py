@@ -53,6 +53,7 @@ class Engine:
         options.intra_op_num_threads = options.inter_op_num_threads = 1
         options.enable_cpu_mem_arena = options.enable_mem_pattern = False  # both would grow with each new box count
         self._session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+        self._session._model_bytes = None  # a second copy of the weights, kept only for changing provider
 
     def __call__(self, views: Mapping[str, Tensor], labels: Tensor) -> tuple[Tensor, ...]:
         inputs = {name: view.numpy() for name, view in views.items()} | {"labels": labels.numpy()}

@@ -29,7 +29,7 @@ class Box(Struct):
 def annotated(image: Image.Image, boxes: Sequence[Box]) -> Image.Image:
     image = image.copy()
     draw, unit = ImageDraw.Draw(image), max(round(max(image.size) / 320), 1)
-    font = ImageFont.load_default(max(7 * unit, 11))
+    font = ImageFont.load_default(max(max(image.size) // 32, 11))
     taken: list[tuple[float, float, float, float]] = []
     boxes = sorted(boxes, key=lambda each: each.is_ood)
     for each in boxes:
