@@ -30,7 +30,19 @@ from tests.adapters.mmdet_zoo import CONFIGS, MMDet, initialised, small_config
 
 RPN = small_config("faster_rcnn/faster-rcnn_r50_fpn_1x_coco.py").model
 WORKS, WRONG = "works", "WRONG"
-NOT_DETECTION = ("_base_", "common", "bytetrack", "deepsort", "ocsort", "qdtrack", "reid", "sort", "strongsort")
+NOT_DETECTION = (
+    "masktrack_rcnn",
+    "mask2former_vis",
+    "_base_",
+    "common",
+    "bytetrack",
+    "deepsort",
+    "ocsort",
+    "qdtrack",
+    "reid",
+    "sort",
+    "strongsort",
+)
 
 
 class AnyModel(MMDet):
@@ -47,6 +59,8 @@ def shallow(node: Any) -> None:
             node.update(mean=[120] * 3, std=[60] * 3, bgr_to_rgb=True, batch_augments=None)
         if node.get("fc_out_channels") == 1024 and node["type"] == "Shared2FCBBoxHead":
             node["fc_out_channels"] = 64
+        if node.get("type") == "MMSyncBN":
+            node["type"] = "BN"
         if "score_thr" in node:
             node["score_thr"] = 0
         if node.get("type") == "FastRCNN":  # it reads its proposals from a file; give it an RPN's
@@ -79,6 +93,8 @@ def cause(error: Exception) -> str:
     text = str(error)
     if "implementation for device cpu" in text:
         return "an operator needs CUDA"
+    if "no attribute 'backbone'" in text:
+        return "`init_detector` cannot build a model that wraps another"
     if isinstance(error, OSError):
         return "it needs a file or model that is not shipped"
     return "it needs another package" if isinstance(error, ImportError) or "install" in text else f"{error!r:.90}"
@@ -117,7 +133,11 @@ def main() -> None:
     store, by_model = RUNS / "mmdet_configs.json", {}
     verdicts = json.loads(store.read_text()) if store.exists() else {}  # a second run retries only what failed
     for name in sorted(path.relative_to(CONFIGS).as_posix() for path in CONFIGS.rglob("*.py")):
-        if name.split("/")[0] in NOT_DETECTION or verdicts.get(name, "").startswith((WORKS, "refused")):
+        if (
+            name.split("/")[0] in NOT_DETECTION
+            or "classification" in name
+            or verdicts.get(name, "").startswith((WORKS, "refused"))
+        ):
             continue
         with contextlib.redirect_stdout(sys.stderr):
             try:

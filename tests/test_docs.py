@@ -16,7 +16,9 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def blocks(page):
-    return re.findall(r"^```(python|python ultralytics|sh|yaml)\n(.*?)^```", page.read_text(encoding="utf-8"), re.M | re.S)
+    return re.findall(
+        r"^```(python|python ultralytics|sh|yaml)\n(.*?)^```", page.read_text(encoding="utf-8"), re.M | re.S
+    )
 
 
 @pytest.fixture(scope="module")

@@ -55,13 +55,15 @@ class MMDetAdapter(Adapter):
         name = type(detector).__name__
         if isinstance(detector, BaseTTAModel):
             raise OODError(_NO_TTA)
+        if hasattr(detector, "panoptic_fusion_head"):
+            raise OODError(f"{name} is not supported: it gives panoptic segments, not boxes.")
         if isinstance(detector, TwoStageDetector) and detector.with_bbox:
             stages = detector.roi_head.bbox_head
             stages = list(stages) if isinstance(stages, nn.ModuleList) else [stages]
             # Cascades average their stages' logits. Sparse R-CNN, which has no RPN scores, uses the last alone.
             heads = stages[-1:] if hasattr(detector.roi_head, "proposal_feature_channel") else stages
             self.width = getattr(getattr(heads[-1], "fc_cls", None), "out_features", 0)
-        elif isinstance(detector, SingleStageDetector | DetectionTransformer) and hasattr(detector, "bbox_head"):
+        elif isinstance(detector, SingleStageDetector | DetectionTransformer):
             heads = [detector.bbox_head]
             self.width = getattr(detector.bbox_head, "cls_out_channels", 0)
         else:

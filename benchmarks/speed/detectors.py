@@ -64,7 +64,7 @@ def _yolov7() -> tuple[Any, Call]:
     )
     YOLOv7("").enliven(model, lambda: model(pixels[:1]))
     for layer in model.model[-1].m:
-        layer.bias.view(3, -1)[:, 4] -= 3.8
+        layer.bias.view(3, -1)[:, 4] -= 5
 
     def call(model: Any, count: int) -> Any:
         nms = (

@@ -36,7 +36,7 @@ class Encoder:
         if "interpolate_pos_encoding" in inspect.signature(self.model.forward).parameters:
             self._options["interpolate_pos_encoding"] = True
         self._device: torch.device | None = None
-        self.width = self.embed(torch.zeros(1, 3, spec.crop_size, spec.crop_size)).shape[1]
+        self.width = self._features(torch.zeros(1, 3, spec.crop_size, spec.crop_size)).shape[1]
 
     def crops(self, picture: Tensor, boxes: Tensor) -> Tensor:
         _, height, width = picture.shape
@@ -47,13 +47,8 @@ class Encoder:
         return (crops - self._mean.to(crops)) / self._std.to(crops)
 
     @torch.no_grad()
-    def embed(self, crops: Tensor) -> Tensor:
+    def _features(self, crops: Tensor) -> Tensor:
         """(N, 3, S, S) RGB in [0, 1] to (N, D). A ViT's `pooler_output` is often untrained, so it is not used."""
-        if self._device is None:  # the first call only measures the width
-            self._device = torch.device("meta")
-        elif self._device != crops.device:
-            self.model.to(crops.device, torch.bfloat16 if _has_fast_bfloat16(crops.device) else torch.float32)
-            self._device = crops.device
         pixels = self.normalised(crops)
         hidden = self.model(pixels.to(next(self.model.parameters()).dtype), **self._options).last_hidden_state.float()
         if hidden.dim() == 4:
@@ -65,4 +60,7 @@ class Encoder:
         if not scenes:
             return torch.zeros(0, self.width)
         crops = torch.cat([self.crops(picture, boxes) for picture, boxes in scenes])
-        return torch.cat([self.embed(batch) for batch in crops.split(CROPS_PER_BATCH)])
+        if self._device != crops.device:
+            self.model.to(crops.device, torch.bfloat16 if _has_fast_bfloat16(crops.device) else torch.float32)
+            self._device = crops.device
+        return torch.cat([self._features(batch) for batch in crops.split(CROPS_PER_BATCH)])

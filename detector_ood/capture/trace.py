@@ -160,6 +160,20 @@ def _select(trace: Trace, call: _Call) -> None:
     trace.set(values, back)
 
 
+def _owners(sizes: np.ndarray, at: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For parts laid end to end: which one each position falls in, and where in it."""
+    ends = sizes.cumsum()
+    owner = ends.searchsorted(at, side="right")
+    return owner, at - (ends - sizes)[owner]
+
+
+def _by_owner(lookups: Sequence[Lookup | None], owner: np.ndarray, inside: np.ndarray) -> np.ndarray:
+    ids = np.empty_like(inside)
+    for part in set(owner.tolist()):
+        ids[owner == part] = (lookups[part] or _lost)(inside[owner == part])
+    return ids
+
+
 def _join(trace: Trace, call: _Call) -> None:
     lookups = [trace.get(part) for part in call.args[0]]
     if not any(lookups):
@@ -170,36 +184,40 @@ def _join(trace: Trace, call: _Call) -> None:
     def back(at: np.ndarray) -> np.ndarray:
         outer = math.prod(shape[:dim])
         widths = np.array(counts) // outer
-        ends = widths.cumsum()
-        row, column = np.divmod(at, ends[-1])
-        owner = ends.searchsorted(column, side="right")
-        inside = row * widths[owner] + column - (ends - widths)[owner]
-        ids = np.empty_like(at)
-        for part in set(owner.tolist()):
-            ids[owner == part] = (lookups[part] or _lost)(inside[owner == part])
-        return ids
+        row, column = np.divmod(at, widths.sum())
+        owner, inside = _owners(widths, column)
+        return _by_owner(lookups, owner, row * widths[owner] + inside)
 
     trace.set(call.result, back)
+
+
+class _Overwritten(NamedTuple):
+    """A tensor after a run of assignments. They are kept in a list, since per-class NMS makes thousands."""
+
+    before: Lookup
+    shape: torch.Size
+    device: torch.device
+    writes: tuple[tuple[Any, Sequence[int], Lookup], ...] = ()  # index, and the value's shape and lookup
+
+    def __call__(self, at: np.ndarray) -> np.ndarray:
+        sources, counts = _numbered(self.shape, self.device), [self.shape.numel()]
+        start = counts[0]
+        for index, shape, _ in self.writes:
+            sources[index] = start + _numbered(shape, self.device)
+            counts.append(math.prod(shape))
+            start += counts[-1]
+        owner, inside = _owners(np.array(counts), _pick(sources, at))
+        return _by_owner([self.before, *(lookup for _, _, lookup in self.writes)], owner, inside)
 
 
 def _assign(trace: Trace, call: _Call) -> None:
     target, index, value = call.args
     before, written = trace.get(target), trace.get(value)
-    if not (before or written):
-        return
-    shape, device, value_shape = target.shape, target.device, value.shape if written else ()
-
-    def back(at: np.ndarray) -> np.ndarray:
-        sources = torch.full(shape, LOST, device=device)
-        sources[index] = _numbered(value_shape, device)
-        source = _pick(sources, at)
-        ids = np.empty_like(at)
-        for lookup, chosen, positions in ((before, source == LOST, at), (written, source != LOST, source)):
-            if chosen.any():
-                ids[chosen] = (lookup or _lost)(positions[chosen])
-        return ids
-
-    trace.set(target, back)
+    if before or written:
+        if not (isinstance(before, _Overwritten) and before.shape == target.shape):
+            before = _Overwritten(before or _lost, target.shape, target.device)
+        write = index, value.shape if written else (), written or _lost
+        trace.set(target, before._replace(writes=(*before.writes, write)))
 
 
 _ARITHMETIC = ("add", "sub", "mul", "div", "truediv", "pow", "sigmoid", "exp", "log", "sqrt", "clamp", "clip")

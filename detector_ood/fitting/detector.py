@@ -70,9 +70,9 @@ def calibration_boxes(head: OODHead, source: Any, data: Any, split: str | None) 
     names, views = head.info.class_names if head.info.detector else None, list(head.info.view_sizes)
     with _source(source, data, split, names, views, head.info.recipe.encoder, preferred=("val",)) as found:
         records = records_for(head, _familiar(found, views, seed=0))
-    if shared := int(np.isin(records.image_ids, head.seen_images.numpy()).sum()):
+    if shared := int(np.isin(records.image_ids, head.fit_images.numpy()).sum()):
         raise OODError(
-            f"The flow has already seen {shared:,} of these images, which would raise its false alarms. Use new ones."
+            f"The flow was fitted on {shared:,} of these images, which would raise its false alarms. Use new ones."
         )
     return _boxes(records)
 

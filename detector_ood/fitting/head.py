@@ -1,9 +1,12 @@
 """From checked boxes to a head."""
 
 import logging
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Collection, Sequence
+from typing import Any
 
 import torch
+from msgspec.structs import replace
 
 from detector_ood.errors import OODError, listing
 from detector_ood.files import StrPath
@@ -37,6 +40,7 @@ def fit_head(
     names = list(class_names or map(str, range(int(boxes.labels.max()) + 1)))
     if boxes.labels.max() >= len(names):
         raise OODError(f"The label {int(boxes.labels.max())} has no name among the {len(names)} class names.")
+    recipe = _for_views_at_hand(recipe, boxes.views)
     sizes = {name: boxes.views[name].shape[1] for name in recipe.views if name in boxes.views}
     if unknowns is not None:
         if not len(unknowns) or not recipe.has_terms:
@@ -52,7 +56,7 @@ def fit_head(
     images, counts = boxes.images.unique(), boxes.labels.bincount(minlength=len(names)).tolist()
     seen = torch.cat([images, unknowns.images if unknowns else images]).unique()[: MAX_SEEN_IMAGES if detector else 0]
     head = OODHead(
-        Checkpoint(HeadInfo(recipe, names, counts, len(images), sizes, detector), density, calibration, seen)
+        Checkpoint(HeadInfo(recipe, names, counts, len(images), sizes, detector), density, calibration, seen, seen[:0])
     )
     if head.uncovered_classes:
         log.warning(
@@ -60,3 +64,12 @@ def fit_head(
             listing(head.uncovered_classes, 20),
         )
     return head
+
+
+def _for_views_at_hand(recipe: Recipe, views: Collection[str]) -> Recipe:
+    """A lone view gets all of the recipe's terms. If the recipe names none of the views, each of them does."""
+    named = [name for name in recipe.views if name in views and name != "size"]
+    if not recipe.has_terms or len(named) > 1 or "encoder" in recipe.views:
+        return recipe
+    all_terms: Any = sum(map(Counter, recipe.terms.values()), Counter())
+    return replace(recipe, terms={name: dict(all_terms) for name in named or views if name != "size"})

@@ -30,7 +30,8 @@ class Checkpoint(NamedTuple):
     info: HeadInfo
     density: Density
     calibration: Calibration
-    seen_images: Tensor
+    fit_images: Tensor  # hashes, so that evaluation can refuse them
+    site_images: Tensor  # those of a later calibration
 
 
 class _Layout(msgspec.Struct):
@@ -59,7 +60,8 @@ def _below(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 def write_checkpoint(checkpoint: Checkpoint, path: StrPath) -> None:
     check_replaceable(path)
     density = checkpoint.density
-    tensors = {"seen_images": checkpoint.seen_images} | _under("calibration", asdict(checkpoint.calibration))
+    tensors = {"fit_images": checkpoint.fit_images, "site_images": checkpoint.site_images}
+    tensors |= _under("calibration", asdict(checkpoint.calibration))
     if isinstance(density, FlowDensity):
         flows, terms = {density.view: density.flow}, {}
     else:
@@ -103,7 +105,8 @@ def read_checkpoint(location: StrPath) -> Checkpoint:
         if layout.checksum != _checksum(tensors):
             raise ValueError("its checksum does not match")
         density = _density(info, layout, tensors)
-        return Checkpoint(info, density, Calibration(**_below("calibration", tensors)), tensors["seen_images"])
+        calibration = Calibration(**_below("calibration", tensors))
+        return Checkpoint(info, density, calibration, tensors["fit_images"], tensors["site_images"])
     except OODError:
         raise
     except (SafetensorError, msgspec.DecodeError, LookupError, TypeError, ValueError, RuntimeError) as error:

@@ -60,7 +60,7 @@ class Symbol:
     def __init__(self, graph: Graph, name: str) -> None:
         self.graph, self.name = graph, name
 
-    __add__, __sub__, __mul__, __truediv__ = map(_operator, ("Add", "Sub", "Mul", "Div"))
+    __add__, __sub__, __mul__, __truediv__, __matmul__ = map(_operator, ("Add", "Sub", "Mul", "Div", "MatMul"))
     __gt__, __ge__, __le__ = map(_operator, ("Greater", "GreaterOrEqual", "LessOrEqual"))
     relu, tanh, asinh, exp = map(_operator, ("Relu", "Tanh", "Asinh", "Exp"))
     log, sqrt, reciprocal = map(_operator, ("Log", "Sqrt", "Reciprocal"))

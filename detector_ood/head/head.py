@@ -32,7 +32,7 @@ class OODHead:
     """
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self.info, self.density, self.calibration, self.seen_images = checkpoint
+        self.info, self.density, self.calibration, self.fit_images, self.site_images = checkpoint
         self._view_names = list(self.density.view_weights)
 
     @staticmethod
@@ -65,7 +65,7 @@ class OODHead:
 
     def save(self, path: StrPath) -> None:
         """Write one safetensors file. If that fails, an earlier file at `path` stays whole."""
-        write_checkpoint(Checkpoint(self.info, self.density, self.calibration, self.seen_images), path)
+        write_checkpoint(Checkpoint(self.info, self.density, self.calibration, self.fit_images, self.site_images), path)
 
     def __call__(self, views: Mapping[str, Tensor], labels: Any, false_alarm_rate: float = DEFAULT_RATE) -> Scores:
         self.check_rate(false_alarm_rate)
@@ -88,8 +88,7 @@ class OODHead:
         )
         scores = self(boxes.views, boxes.labels, max(DEFAULT_RATE, self.calibration.lowest_rate)).log_likelihood
         self.calibration = fit_calibration(scores, boxes.labels, len(self.info.class_names))
-        if not isinstance(source, Mapping):
-            self.seen_images = torch.cat([self.seen_images, boxes.images]).unique()[:MAX_SEEN_IMAGES]
+        self.site_images = boxes.images.unique()[: 0 if isinstance(source, Mapping) else MAX_SEEN_IMAGES]
         vars(self).pop("_engine", None)
         return self
 
@@ -137,7 +136,7 @@ class OODHead:
             )
 
     def check_unseen(self, image_ids: np.ndarray) -> None:
-        if shared := int(np.isin(image_ids, self.seen_images.numpy()).sum()):
+        if shared := int(np.isin(image_ids, torch.cat([self.fit_images, self.site_images]).numpy()).sum()):
             raise OODError(
                 f"The flow was fitted or calibrated on {shared:,} of the {len(image_ids):,} test images, which would "
                 "flatter the figures. Evaluate on another split."

@@ -14,6 +14,7 @@ from detector_ood.flows.fold import fold
 Terms = Callable[[Tensor, Tensor], list[Tensor]]
 _TINY = 1e-6
 _FAR = 1e6
+_FEW_PROTOTYPES = 96
 
 
 def prepared(view: str, x: Tensor) -> Tensor:
@@ -89,14 +90,25 @@ def _contrast(stored: Mapping[str, Tensor]) -> _Term:
 
 
 def _best_match(stored: Mapping[str, Tensor], weights: Tensor, bias: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
-    """The highest `query . weights + bias` among the prototypes of the box's class, or of all for an uncovered one."""
-    count = len(stored["means"])
-    other = (torch.arange(count)[:, None] != stored["prototype_classes"]).float()
-    other[other.all(1)] = 0
-    biases = bias - _FAR * other
-    return lambda query, classes: (linear(query, weights) + torch.index_select(biases, 0, classes)).amax(
-        1, keepdim=True
-    )
+    """The highest `query . weights + bias` among the prototypes of the box's class.
+
+    A class without any gets an even sample of all.
+    """
+    owners = stored["prototype_classes"].long()
+    slots, members = torch.arange(int(owners.bincount().max())), []
+    for index in range(len(stored["means"])):
+        own = (owners == index).nonzero()[:, 0]
+        members.append(
+            own[slots % len(own)] if len(own) else owners.argsort(stable=True)[slots * len(owners) // len(slots)]
+        )
+    table = torch.stack(members)
+    if len(slots) <= _FEW_PROTOTYPES:  # fetching each box's own is then quicker than reading all
+        own_weights, own_bias = weights[table], bias[table].unsqueeze(2)
+        return lambda query, classes: (
+            torch.index_select(own_weights, 0, classes) @ query.unsqueeze(2) + torch.index_select(own_bias, 0, classes)
+        ).amax(1)
+    biases = (bias - _FAR).repeat(len(table), 1).scatter(1, table, bias[table])
+    return lambda query, classes: (linear(query, weights) + torch.index_select(biases, 0, classes)).amax(1, True)
 
 
 def _neighbour(stored: Mapping[str, Tensor]) -> _Term:

@@ -30,6 +30,7 @@ from detector_ood.records.records import DetectorInfo, Records
 from detector_ood.records.store import Manifest, RecordStore
 
 IMAGES_PER_SHARD = 64
+_EARLY_CHECK = 7
 _T = TypeVar("_T")
 _R = TypeVar("_R")
 
@@ -135,11 +136,16 @@ class Extraction:
                 samples = self.dataset[span].samples
                 arrays = self._shard(samples, batch_size, progress) | {"image_ids": np.array(self.image_ids[span])}
                 store.write_shard(index, arrays, [str(sample.image_path) for sample in samples])
+                if index == _EARLY_CHECK and world_size == 1:  # so that a wrong order does not cost the whole run
+                    self._check_class_order(store, range(index + 1))
         if world_size > 1:
             distributed.barrier()
-        labels, truth, outcome = store.columns("labels", "truth", "outcome")
-        check_class_order(labels, truth, outcome, self.manifest.truth_names)
+        self._check_class_order(store)
         return store
+
+    def _check_class_order(self, store: RecordStore, shards: range | None = None) -> None:
+        labels, truth, outcome = store.columns("labels", "truth", "outcome", shards=shards)
+        check_class_order(labels, truth, outcome, self.manifest.truth_names)
 
     @torch.no_grad()
     def _shard(self, samples: list[Sample], batch_size: int, progress: "tqdm[Any]") -> dict[str, np.ndarray]:

@@ -83,17 +83,18 @@ class Matcher:
 def check_class_order(labels: np.ndarray, truth: np.ndarray, outcome: np.ndarray, names: Sequence[str]) -> None:
     """Raise if the boxes show that the names are in another order than the detector's labels.
 
-    A weak detector may take a rare class for a common one, but not also the common one for another.
+    A weak detector may take a rare class for a common one. It does not also take that one for a third, and the
+    mistakes are not most of its boxes.
     """
     on_known = (outcome == Outcome.CORRECT) | (outcome == Outcome.MISCLASSIFIED)
-    moved = {}
+    moved, boxes = {}, 0
     for label in np.unique(labels[outcome == Outcome.MISCLASSIFIED]):
         votes = np.bincount(truth[on_known & (labels == label)])
-        if names[commonest := int(votes.argmax())] != names[label] and votes.max() >= max(5, 0.6 * votes.sum()):
-            moved[label] = commonest
-    if any(target in moved for target in moved.values()):
+        if names[commonest := int(votes.argmax())] != names[label] and votes.max() >= max(5, 0.75 * votes.sum()):
+            moved[label], boxes = commonest, boxes + votes.max()
+    if any(target in moved for target in moved.values()) or boxes > max(20, on_known.sum() / 2):
         swaps = listing(f"{names[label]} on {names[target]}" for label, target in moved.items())
         raise OODError(
-            f"The class order differs between the detector and the data: most boxes lie so: {swaps}. "
+            f"The class order differs between the detector and the data: its boxes mostly lie so: {swaps}. "
             "Give the class names in the order of the detector's labels, and check the order in the data's files."
         )

@@ -87,10 +87,10 @@ class RecordStore:
         except (SafetensorError, KeyError, TypeError, ValueError) as error:
             raise OODError(f"{path} is damaged ({error}). Delete it and run the same `extract` again.") from error
 
-    def columns(self, *names: str) -> list[np.ndarray]:
+    def columns(self, *names: str, shards: range | None = None) -> list[np.ndarray]:
         """Whole columns, without the memory that the views would take."""
         parts = []
-        for index in range(self.manifest.shard_count):
+        for index in shards or range(self.manifest.shard_count):
             with self._shard(index) as shard:
                 parts.append([shard.get_tensor(name) for name in names])
         return [np.concatenate(column) for column in zip(*parts, strict=True)]

@@ -53,8 +53,10 @@ def initialised(config):
         model = init_detector(config, device="cpu", palette="random")
     if hasattr(model, "level_embed"):
         nn.init.normal_(model.level_embed)  # it is left uninitialised
-    if hasattr(model, "bbox_head") and not hasattr(model.bbox_head, "loss_cls"):
+    if getattr(model, "bbox_head", None) and not hasattr(model.bbox_head, "loss_cls"):
         model.bbox_head.loss_cls = None  # MMDetection 3.3's SSD cannot predict without it
+    if hasattr(getattr(model, "rpn_head", None), "init_proposal_bboxes"):
+        model.rpn_head.init_weights()  # random proposals would have negative sizes
     model.dataset_meta = {"classes": ["cat", "dog", "newt"]}
     return model
 

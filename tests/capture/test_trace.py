@@ -66,6 +66,16 @@ def test_any_chain_of_operations(first, names, shape):
     assert trace.origins(x).tolist() == x.flatten().tolist()
 
 
+def test_thousands_of_assignments_as_in_nms_class_by_class():
+    trace, x = Trace(), torch.rand(3000)
+    trace.mark(x)
+    with trace:
+        target = torch.zeros(3000)
+        for index in range(3000):
+            target[index] = x[-1 - index]
+    assert trace.origins(target).tolist() == list(range(3000))[::-1]
+
+
 def test_ties_follow_the_operation_that_broke_them():
     trace, x = Trace(), torch.full((50,), 40.0)
     trace.mark(x)

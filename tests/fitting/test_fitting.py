@@ -52,6 +52,16 @@ def test_twenty_boxes_a_class_are_enough(classes):
     assert head(*blobs(2000, classes, seed=1)).is_ood.float().mean() < 0.12
 
 
+@pytest.mark.parametrize("name", ["logits", "my features"])
+def test_a_lone_view_gets_a_density_that_sees_holes(name):
+    def ring(count, radius):
+        angle = 6.3 * torch.rand(count)
+        points = torch.stack([angle.sin(), angle.cos()], 1) * radius + 0.1 * torch.randn(count, 2)
+        return {name: torch.nn.functional.pad(points, (0, 1), value=9)}, torch.zeros(count)
+
+    assert auroc(OODHead.fit(*ring(400, 2)), ring(200, 2), ring(200, 0.5)) > 0.95
+
+
 def test_too_few_boxes():
     with pytest.raises(OODError, match="Too few boxes to fit on: 19"):
         OODHead.fit(*blobs(19))
@@ -68,6 +78,14 @@ def test_an_uncovered_class_is_reported_and_scored_against_the_others(caplog):
         assert like_known.log_likelihood.median() > strange.log_likelihood.max() > -1e4
         assert like_known.is_ood.float().mean() < 0.3
         assert strange.is_ood.all()
+
+
+def test_both_ways_to_search_prototypes_run_as_a_graph():
+    for count in (90, 450):
+        head, (views, labels) = OODHead.fit(*blobs(count)), blobs(9, seed=1)
+        expected = head.density.compile()(views, labels).sum(1)
+        torch.testing.assert_close(head(views, labels).log_likelihood, expected, atol=1e-3, rtol=0)
+        assert len(head(*blobs(0))) == 0
 
 
 def test_non_finite_boxes_are_left_out_and_counted(caplog):
@@ -135,7 +153,8 @@ class TestWithADetector:
         [before] = wrapped(image)
         head.calibrate(detector, toy_data, split="val")
         assert not torch.equal(wrapped(image)[0]["ood_p_value"], before["ood_p_value"])
-        with pytest.raises(OODError, match="already seen 70"):
+        head.calibrate(detector, toy_data, split="val")  # the same site again is fine
+        with pytest.raises(OODError, match="fitted on 70"):
             head.calibrate(detector, toy_data, split="train")
         with pytest.raises(OODError, match="another detector"):
             head.calibrate(toy_detector(1), toy_data, split="test")

@@ -18,10 +18,14 @@ def mahalanobis(offsets, covariance):
     return np.einsum("...i,ij,...j", offsets, np.linalg.inv(covariance), offsets)
 
 
-def test_terms_match_their_definitions():
-    (views, labels), (others, other_labels) = blobs(90, sizes={"logits": 10}), blobs(12, sizes={"logits": 10}, seed=1)
+@pytest.mark.parametrize("count", [90, 450], ids=["few prototypes", "many"])
+def test_terms_match_their_definitions(count):
+    (views, labels), (others, other_labels) = (
+        blobs(count, sizes={"logits": 10}),
+        blobs(12, sizes={"logits": 10}, seed=1),
+    )
     views["logits"] *= torch.linspace(1, 2, 10)
-    model = fit_view("logits", Boxes(views, labels, torch.arange(90)), 3, TERMS, Recipe(), 0)
+    model = fit_view("logits", Boxes(views, labels, torch.arange(count)), 3, TERMS, Recipe(), 0)
     gaussian, contrast, neighbour, direction = (
         each[:, 0] for each in model.compile(TERMS)(others["logits"], other_labels)
     )
