@@ -16,6 +16,7 @@ MIB = 2**20
 MAX_TEXT_BYTES = 256 * MIB
 MAX_YAML_BYTES = 1 * MIB
 MAX_YAML_DEPTH = 32
+MAX_YAML_VALUES = 1_000_000
 
 
 def check_size(path: Path, limit: int) -> None:
@@ -44,11 +45,23 @@ def read_yaml(path: Path) -> dict[str, Any]:
     parser.max_depth = MAX_YAML_DEPTH
     try:
         content = parser.load(read_text(path, MAX_YAML_BYTES))
+        values = _count_values(content, {})
     except (YAMLError, RecursionError, TypeError) as error:
         raise OODError(f"{path} is not valid YAML, or nests deeper than {MAX_YAML_DEPTH} levels: {error}") from error
+    if values > MAX_YAML_VALUES:
+        raise OODError(f"{path} expands to more than {MAX_YAML_VALUES:,} values through its aliases.")
     if not isinstance(content, dict):
         raise OODError(f"{path} should hold `key: value` lines.")
     return content
+
+
+def _count_values(node: Any, counted: dict[int, int]) -> int:
+    if not isinstance(node, dict | list):
+        return 1
+    if id(node) not in counted:
+        children = node.values() if isinstance(node, dict) else node
+        counted[id(node)] = 1 + sum(_count_values(child, counted) for child in children)
+    return counted[id(node)]
 
 
 def write_whole(path: StrPath, content: bytes | str) -> None:

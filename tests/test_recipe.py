@@ -49,6 +49,7 @@ def test_a_file_as_people_type_it(tmp_path):
         ("extends: nothing", "no recipe 'nothing'"),
         ("flow: !!python/object/apply:os.getcwd []", "Expected `object`"),
         ("", "key: value"),
+        ("a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40)), "aliases"),
     ],
 )
 def test_a_wrong_recipe_is_named(tmp_path, text, words):

@@ -50,8 +50,9 @@ def train(
     size: int,
     learning_rate: float,
     batch_size: int = 4,
+    seed: int = 0,
 ) -> None:
-    random.seed(0)
+    random.seed(seed)
     model.to(memory_format=torch.channels_last)
     optimizer = torch.optim.AdamW(model.parameters(), learning_rate, weight_decay=0.02, fused=True)
     schedule = torch.optim.lr_scheduler.LambdaLR(

@@ -1,6 +1,7 @@
 """A torchvision Faster R-CNN for the first 15 VOC classes: `python -m benchmarks.detectors.voc_frcnn VOC_FOLDER`."""
 
 import sys
+from pathlib import Path
 
 import torch
 from safetensors.torch import load_model
@@ -15,6 +16,7 @@ from torchvision.ops import FrozenBatchNorm2d, MultiScaleRoIAlign
 from benchmarks.detectors.training import Example, imagenet_resnet18, in_bfloat16, train
 from benchmarks.places import RUNS
 from detector_ood import load_dataset
+from detector_ood.data import Dataset
 from detector_ood.data.openset import PROTOCOLS, open_set_split, write_coco
 
 CLASSES = ["__background__", *PROTOCOLS["voc-os"]]
@@ -40,20 +42,14 @@ def untrained() -> FasterRCNN:
     )
 
 
-def build() -> FasterRCNN:
+def build(weights: Path = WEIGHTS) -> FasterRCNN:
     detector = untrained()
-    load_model(detector, WEIGHTS)
+    load_model(detector, weights)
     return detector.eval()
 
 
-def main(voc_folder: str) -> None:
-    splits = open_set_split(load_dataset(voc_folder), CLASSES[1:], {"train": 0.55, "val": 0.27})
-    for name, split in splits.items():
-        write_coco(split, RUNS / f"voc-os/instances_{name}.json")
-    torch.manual_seed(0)
-    detector = untrained()
+def fit(detector: FasterRCNN, data: Dataset, weights: Path, steps: int, seed: int = 0) -> None:
     body = detector.backbone.body
-    body.load_state_dict(imagenet_resnet18(), strict=False)
     for stage in (body.conv1, body.layer1, body.layer2):
         stage.requires_grad_(False)
     for part in (detector.backbone, detector.rpn.head, detector.roi_heads.box_head):
@@ -63,7 +59,17 @@ def main(voc_folder: str) -> None:
         targets = [{"boxes": boxes, "labels": labels + 1} for _, boxes, labels in batch]
         return sum(detector([image for image, _, _ in batch], targets).values())
 
-    train(detector, loss, splits["train"], CLASSES[1:], WEIGHTS, steps=4000, size=SIZE, learning_rate=4e-4)
+    train(detector.train(), loss, data, CLASSES[1:], weights, steps=steps, size=SIZE, learning_rate=4e-4, seed=seed)
+
+
+def main(voc_folder: str) -> None:
+    splits = open_set_split(load_dataset(voc_folder), CLASSES[1:], {"train": 0.55, "val": 0.27})
+    for name, split in splits.items():
+        write_coco(split, RUNS / f"voc-os/instances_{name}.json")
+    torch.manual_seed(0)
+    detector = untrained()
+    detector.backbone.body.load_state_dict(imagenet_resnet18(), strict=False)
+    fit(detector, splits["train"], WEIGHTS, steps=4000)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """The command's entry point."""
 
+import io
 import logging
 import os
 import sys
@@ -35,6 +36,8 @@ for name, command in COMMANDS.items():
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a terminal that lacks a character must not cost a finished run
     logging.basicConfig(format="Note: %(message)s")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     if not sys.stderr.isatty():

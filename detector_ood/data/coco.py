@@ -34,8 +34,8 @@ class _Object(msgspec.Struct, gc=False):
     category_id: int | float | str
     bbox: list[float] | None = None
     segmentation: msgspec.Raw = msgspec.Raw(b"[]")  # decoded only where there is no box
-    iscrowd: bool | None = None
-    ignore: bool | None = None
+    iscrowd: bool | float | None = None
+    ignore: bool | float | None = None
     id: int | float | str | None = None
 
 

@@ -41,6 +41,8 @@ def parse_row(row: str, names: Sequence[str], keypoint_values: int = 0) -> tuple
 def read_names(path: Path) -> list[str]:
     """One class a line. A line's number is its id, so a gap cannot be passed over."""
     names = [line.strip() for line in read_text(path).rstrip().split("\n")]
+    if names == [""]:
+        raise OODError(f"{path} is empty. List the classes in it, one a line.")
     if "" in names:
         raise OODError(f"{path}, line {names.index('') + 1} is empty, which leaves the class ids in doubt. Remove it.")
     return names

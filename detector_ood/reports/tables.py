@@ -1,9 +1,11 @@
 """Results as rows of text, for the terminal and the HTML report alike."""
 
+from collections import Counter
 from typing import TYPE_CHECKING, NamedTuple
 
 from detector_ood.evaluation.summary import Figure
 from detector_ood.head.head import DEFAULT_RATE, OODHead
+from detector_ood.records.matching import Outcome
 
 if TYPE_CHECKING:
     from detector_ood.evaluation.evaluate import Evaluation
@@ -51,6 +53,10 @@ def evaluation_tables(evaluation: "Evaluation") -> list[Table]:
         f"{counts[kind]:,} {kind}" for kind in ("misclassified", "background", "ignored", "unlabelled") if counts[kind]
     )
     note = "Correct boxes are the positives. Intervals (95 %) come from resampling images; ± is the spread over seeds."
+    test = evaluation.test
+    strangers = Counter(test.truth[(test.outcome == Outcome.UNKNOWN) & (test.truth >= 0)].tolist()).most_common(12)
+    if strangers:  # a misspelt class shows up here
+        note += f" Unknown: {', '.join(f'{test.truth_names[index]} ({count:,})' for index, count in strangers)}."
     note += f" Not counted: {others}." if others else ""
     note += f" {counts['non_finite']:,} boxes have non-finite views and rank last." if counts["non_finite"] else ""
     images = len(evaluation.test.image_ids)

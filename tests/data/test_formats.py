@@ -83,6 +83,7 @@ GOOD = {
         "x.json": coco({"width": "100"}, {"bbox": ["10", "20", "30", "40"], "iscrowd": "0"}),
         "a.jpg": IMAGE,
     },
+    "coco from a data frame": {"x.json": coco({"id": 1.0}, {"iscrowd": 0.0}), "a.jpg": IMAGE},
     "coco without sizes": {"x.json": coco({"width": 0, "height": None}), "a.jpg": IMAGE},
     "coco with a polygon only": {
         "x.json": coco(None, {"bbox": [], "segmentation": [[10, 20, 40, 30, 20, 60]]}),
@@ -138,7 +139,7 @@ GOOD = {
 @pytest.mark.parametrize("files", GOOD.values(), ids=GOOD)
 def test_each_export_gives_the_box(tmp_path, files):
     [sample] = load_dataset(write(tmp_path, files))
-    assert sample.class_names == ["cat"]
+    assert (sample.class_names, sample.ignored.tolist()) == (["cat"], [False])
     np.testing.assert_allclose(sample.boxes, [BOX], atol=1e-4)
 
 
