@@ -14,4 +14,6 @@ for seed in (1, 2):
     detector, weights = build(), RUNS / f"voc_member{seed}.safetensors"
     detector.roi_heads = untrained().roi_heads
     fit(detector, load_dataset(RUNS / "voc-os", "train"), weights, steps=350, seed=seed)
-    extract(build(weights), RUNS / "voc-os", RUNS / f"voc/member{seed}", split="test", class_names=CLASSES, views=["logits"])
+    extract(
+        build(weights), RUNS / "voc-os", RUNS / f"voc/member{seed}", split="test", class_names=CLASSES, views=["logits"]
+    )

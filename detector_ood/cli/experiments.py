@@ -1,7 +1,8 @@
 """The commands for evaluation, and for the paper's experiments."""
 
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -52,6 +53,7 @@ def evaluate(
     """Measure how well methods tell correct boxes from unknown ones (split: test)."""
     from detector_ood.cli.sources import Sources
     from detector_ood.evaluation.evaluate import evaluate, views_needed
+    from detector_ood.fitting.detector import TRAIN_SPLITS
     from detector_ood.head.head import OODHead
     from detector_ood.recipe import load_recipe
     from detector_ood.records.records import Records
@@ -67,22 +69,30 @@ def evaluate(
     sources, variants = Sources(detector, class_names, rename, device), load_recipe(recipe, settings or ())
     views = views_needed(head, names, variants, fitted=train is not None)
     encoder = head.info.recipe.encoder if head and "encoder" in head.info.view_sizes else None
-    known = head.info.class_names if head and head.info.detector else None
+    if head:
+        head.check_rate(false_alarm_rate)
+        sources.settled_names = head.info.class_names if head.info.detector else None
     if head and detector:
         head.check_detector(sources.fingerprint)
 
-    def records(path: Path, split: str | None, *preferred: str) -> Records:
+    def later(
+        path: Path | None, split: str | None, preferred: Sequence[str], strange: bool = False
+    ) -> Callable[[], Any]:
+        if path is None:
+            return lambda: None
         # "all" takes the encoder's view from records that have it, but does not start a second network unasked.
-        wanted = None if "all" in names and sources.are_records(path) else views
-        return sources.records(path, split, preferred, wanted, encoder, known)
+        wanted = {*views, "encoder"} if "all" in names and sources.are_records(path) else views
+        return sources.later(path, split, preferred, wanted, encoder, strange)
 
+    test, fitting = later(data, split, ("test", "val")), later(train, None, TRAIN_SPLITS)
+    strange, members = later(unfamiliar, None, (), strange=True), [Records.load(each, ()) for each in ensemble or ()]
     evaluation = evaluate(
-        records(data, split, "test", "val"),
+        test(),
         head,
-        train=records(train, None, "train") if train else None,
+        train=fitting(),
         methods=names,
-        unfamiliar=records(unfamiliar, None) if unfamiliar else None,
-        ensemble=ensemble or (),
+        unfamiliar=strange(),
+        ensemble=members,
         seeds=seeds,
         variant_recipe=variants,
         false_alarm_rate=false_alarm_rate,

@@ -43,7 +43,7 @@ def fit(
 ) -> None:
     """Fit a flow on a detector's familiar boxes (split: train)."""
     from detector_ood.cli.sources import Sources
-    from detector_ood.fitting.detector import fit_ood
+    from detector_ood.fitting.detector import TRAIN_SPLITS, fit_ood
     from detector_ood.head.checkpoint import check_replaceable
     from detector_ood.recipe import load_recipe
     from detector_ood.reports.tables import head_tables
@@ -51,11 +51,11 @@ def fit(
     check_output(out, ".safetensors")
     check_replaceable(out)
     sources, chosen = Sources(detector, class_names, rename, device), load_recipe(recipe, settings or ())
-    examples = sources.records(unknowns, None, (), chosen.views, chosen.encoder) if unknowns else None
-    if sources.are_records(data, split):
+    dataset = None if sources.are_records(data, split) else sources.dataset(data, split, TRAIN_SPLITS)
+    examples = sources.later(unknowns, None, (), chosen.views, chosen.encoder, unfamiliar=True)() if unknowns else None
+    if dataset is None:
         head = fit_ood(data, recipe=chosen, unknowns=examples, seed=seed)
     else:
-        dataset = sources.dataset(data, split, ("train",))
         names = sources.class_names()
         head = fit_ood(
             sources.adapter, dataset, None, names, chosen, unknowns=examples, seed=seed, batch_size=batch_size

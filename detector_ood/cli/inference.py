@@ -34,6 +34,9 @@ def extract(
     split: Split = None,
     views: Annotated[str | None, Option(help="With commas between. Default: all of the detector's own.")] = None,
     recipe: Annotated[str | None, Option(help="Also extract this recipe's views, such as those of `encoder`.")] = None,
+    unfamiliar: Annotated[
+        bool, Option("--unfamiliar", help="The data may have none of the detector's classes.")
+    ] = False,
     class_names: ClassNames = None,
     rename: Rename = None,
     batch_size: BatchSize = 1,
@@ -51,6 +54,6 @@ def extract(
     dataset = sources.dataset(data, split)
     names = [*(comma_list(views) if views else sources.adapter.views), *(chosen.views if chosen else ())]
     plan = Extraction.plan(
-        sources.adapter, dataset, None, sources.class_names(), names, chosen.encoder if chosen else None
+        sources.adapter, dataset, None, sources.class_names(), names, chosen.encoder if chosen else None, (), unfamiliar
     )
     print(f"Records of {len(dataset):,} images are in {out}: {plan.run(out, batch_size).summary()}.")

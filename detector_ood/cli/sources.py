@@ -1,6 +1,6 @@
 """Turning the arguments that name a detector and data into records."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -26,6 +26,7 @@ class Sources:
         self._detector, self._device = detector, device
         self._class_names = comma_list(class_names) if class_names else None
         self._rename = pairs(rename or [])
+        self.settled_names: Sequence[str] | None = None  # those of a flow or of records, which new records must share
 
     @cached_property
     def _loaded(self) -> tuple[Adapter, Sequence[str] | None]:
@@ -42,38 +43,40 @@ class Sources:
     def fingerprint(self) -> Any:
         return fingerprint(self.adapter.weights())
 
-    def class_names(self, fallback: Sequence[str] | None = None) -> Sequence[str] | None:
-        return self._class_names or self.adapter.class_names or self._loaded[1] or fallback
+    def class_names(self) -> Sequence[str] | None:
+        return self._class_names or self.settled_names or self._loaded[1] or self.adapter.class_names
 
-    def dataset(self, path: Path, split: str | None, preferred: Sequence[str] = ()) -> Any:
+    def dataset(self, path: Path, split: str | None, preferred: Sequence[str] = (), unfamiliar: bool = False) -> Any:
         own_kind = self.adapter.dataset(path, split or next(iter(preferred), None)) if path.suffix == ".py" else None
         dataset = own_kind or open_dataset(path, split, preferred)
-        return dataset.renamed(self._rename) if self._rename else dataset
+        rename = {old: new for old, new in self._rename.items() if not unfamiliar or old in dataset.class_names}
+        return dataset.renamed(rename) if rename else dataset
 
     def are_records(self, path: Path, split: str | None = None) -> bool:
         """Whether `path` holds records, which must then fit the other arguments."""
         if not is_store(path):
             return False
-        if split or self._rename or self._class_names:
-            raise OODError(
-                f"{path} holds records, whose split and class names are settled. Give those options to `extract`."
-            )
-        if self._detector:
-            made_by = RecordStore.open(path).manifest.detector
-            if reason := made_by.difference(self.fingerprint):
-                raise OODError(f"The records in {path} were not made with this detector: {reason}. Extract them anew.")
+        made_by = RecordStore.open(path).manifest.detector
+        if split or self._rename or self._class_names not in (None, made_by.class_names):
+            raise OODError(f"{path} holds records, whose split and class names are settled. Give those to `extract`.")
+        if self._detector and (reason := made_by.difference(self.fingerprint)):
+            raise OODError(f"The records in {path} were not made with this detector: {reason}. Extract them anew.")
+        self.settled_names = made_by.class_names
         return True
 
-    def records(
+    def later(
         self,
         path: Path,
         split: str | None,
         preferred: Sequence[str],
         views: Collection[str] | None,
         encoder: EncoderSpec | None,
-        names: Sequence[str] | None = None,
-    ) -> Records:
+        unfamiliar: bool = False,
+    ) -> Callable[[], Records]:
+        """Check the data now and make its records later, so that a slip in one source costs no work on another."""
         if self.are_records(path, split):
-            return Records.load(path, views)
-        data = self.dataset(path, split, preferred)
-        return extract(self.adapter, data, class_names=self.class_names(names), views=views, encoder=encoder)
+            return lambda: Records.load(path, views)
+        data = self.dataset(path, split, preferred, unfamiliar)
+        return lambda: extract(
+            self.adapter, data, class_names=self.class_names(), views=views, encoder=encoder, unfamiliar=unfamiliar
+        )

@@ -114,7 +114,9 @@ def read_coco(path: Path, builder: DatasetBuilder) -> None:
 
     root = path.parent.parent if path.parent.name.lower() == "annotations" else path.parent
     split = split_name(path)
-    finder = ImageFinder(root, [root / split, root / "images" / split, path.parent, root / "images"])
+    # Where the split has a folder of its own, a namesake in another split's is not its image.
+    own = [folder for folder in (root / split, root / "images" / split) if folder.is_dir()]
+    finder = ImageFinder([*own, root][0], [*own, path.parent, root / "images", root])
     files = {key: finder.find(image.file_name, path) for key, image in images.items()}
     if missing := [images[key].file_name for key, file in files.items() if file is None]:
         raise MissingImagesError(path, missing, len(images), root)

@@ -29,15 +29,24 @@ def load_dataset(path: StrPath, split: str | None = None) -> Dataset:
     return open_dataset(path, split, preferred=())
 
 
-def open_dataset(data: StrPath | Dataset, split: str | None, preferred: Sequence[str]) -> Dataset:
+def open_dataset(data: StrPath | Dataset | list[StrPath], split: str | None, preferred: Sequence[str]) -> Dataset:
     """As `load_dataset`, but without `split` it takes the first of the `preferred` splits that the data has."""
-    if isinstance(data, Dataset):
-        return data
+    if isinstance(data, Dataset | list | tuple):
+        if split is not None:
+            raise OODError(
+                f"The split {split!r} cannot be chosen from images already at hand. Give it to `load_dataset`."
+            )
+        if isinstance(data, Dataset):
+            return data
+        _read_unlabelled([Path(each).absolute() for each in data], builder := DatasetBuilder())
+        return builder.build()
     path = Path(os.path.abspath(os.path.expanduser(data)))
     if not path.exists():
         raise OODError(f"The data set {data} does not exist. Check the path.")
     readers = _folder_readers(path) if path.is_dir() else _file_readers(path)
     split = split or next((name for name in preferred if _named(name, readers)), None)
+    if preferred and not split and len(readers.keys() - {WHOLE}) > 1 and not _unsplit(readers):
+        split = preferred[0]  # which is refused: all images together would mix test images in
     builder = DatasetBuilder()
     for reader in _choose(readers, split, path):
         reader(builder)
@@ -61,9 +70,13 @@ def _named(split: str, readers: dict[str, Reader]) -> list[str]:
     return [name for name in readers if name and not with_year and _canonical(name) == _canonical(split)]
 
 
+def _unsplit(readers: dict[str, Reader]) -> bool:
+    return not any(_canonical(name) in ("train", "val", "test") for name in readers)
+
+
 def _choose(readers: dict[str, Reader], split: str | None, path: Path) -> list[Reader]:
     splits = [name for name in readers if name != WHOLE]
-    unsplit = not any(_canonical(name) in ("train", "val", "test") for name in splits)
+    unsplit = _unsplit(readers)
     if split and len(names := _named(split, readers)) == 1:
         return [readers[names[0]]]
     if split and not (split == "train" and unsplit):
@@ -123,25 +136,35 @@ def _folder_readers(root: Path) -> dict[str, Reader]:
         if len(set(names)) < len(names):
             raise OODError(f"{root} has several annotation files: {listing(jsons)}. Name one.")
         return {name: partial(coco.read_coco, file) for name, file in zip(names, jsons, strict=True)}
+    images = list(filter(is_image, files))
     if xmls := ending(".xml"):
+        bare = {image.stem for image in images} - {file.stem for file in xmls}
+        if rows := [file for file in ending(".txt") if file.stem in bare and "ImageSets" not in file.parts]:
+            raise OODError(
+                f"{root} mixes {len(xmls):,} Pascal VOC files with {len(rows):,} YOLO files for other images, such as "
+                f"{rows[0].name!r}. Save all labels in one format."
+            )
         root = _voc_root(root)
         readers = _by_split_folder(root, xmls, lambda folder, part: partial(voc.read_voc_folder, folder, part))
-        for image_set in sorted(root.glob("ImageSets/Main/*.txt")):
-            if "_" not in image_set.stem:  # `cat_train.txt` is a classification list
-                readers[image_set.stem] = partial(voc.read_voc_image_set, root, xmls, image_set)
+        lists = [file for file in files_below(root) if file.match("ImageSets/Main/*.txt")]
+        for name in sorted({file.stem for file in lists if "_" not in file.stem}):  # `cat_train` is for classification
+            readers[name] = partial(voc.read_voc_image_sets, xmls, [file for file in lists if file.stem == name])
         return readers
 
-    images = list(filter(is_image, files))
     if names_files := list(filter(yolo.is_names_file, files)):
         class_names = yolo.read_names(names_files[0])
         if any(yolo.read_names(file) != class_names for file in names_files):
             raise OODError(f"The class lists {listing(names_files)} differ. Open one split's folder at a time.")
         return _by_split_folder(root, images, lambda _, part: partial(yolo.read_yolo, part, class_names))
     stems = {image.stem for image in images}
-    if labels := [file for file in ending(".txt", ".json") if file.stem in stems]:
+    if labels := [file for file in ending(".txt", ".json", ".csv") if file.stem in stems or "annotations" in file.stem]:
         raise OODError(
             f"{root} has label files, such as {labels[0].name!r}, that cannot be read on their own. For YOLO labels, "
             "add a `classes.txt` or open the `data.yaml`. Export other formats as COCO, Pascal VOC or YOLO."
+        )
+    if others := ending(".heic", ".heif", ".dng", ".jxl"):
+        log.warning(
+            "%r: %d photos such as %r are left out; convert them to JPEG", root.name, len(others), others[0].name
         )
     return _by_split_folder(root, images, lambda _, part: partial(_read_unlabelled, part))
 

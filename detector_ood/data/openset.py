@@ -1,11 +1,10 @@
 """Open-set splits: no image that is trained or fitted on holds an unknown object."""
 
+import json
 import random
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-
-import msgspec
 
 from detector_ood.data.dataset import Dataset, Sample, name_key
 from detector_ood.data.images import upright_size
@@ -74,7 +73,7 @@ def write_coco(dataset: Dataset, path: StrPath) -> None:
         "annotations": [{"id": number, **entry} for number, entry in enumerate(annotations, 1)],
         "categories": [{"id": number, "name": name} for number, name in enumerate(dataset.class_names, 1)],
     }
-    write_whole(path, msgspec.json.encode(content))
+    write_whole(path, json.dumps(content))
 
 
 def _coco_objects(sample: Sample, ids: Mapping[str, int]) -> list[dict[str, object]]:

@@ -1,7 +1,8 @@
 """Pascal VOC XML files. Coordinates are taken as written, as labelling tools and converters do."""
 
+from collections import defaultdict
 from collections.abc import Sequence
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from xml.etree.ElementTree import Element, ParseError
 
 from defusedxml import ElementTree
@@ -9,7 +10,7 @@ from defusedxml import ElementTree
 from detector_ood.data.dataset import Annotation, DatasetBuilder
 from detector_ood.data.images import files_below, is_image
 from detector_ood.data.locate import ImageFinder, MissingImagesError, folded
-from detector_ood.errors import OODError, listing
+from detector_ood.errors import OODError
 from detector_ood.files import MIB, check_size, read_lines
 
 MAX_XML_BYTES = 16 * MIB
@@ -81,9 +82,24 @@ def read_voc_folder(root: Path, files: Sequence[Path], builder: DatasetBuilder) 
             builder.notes["images without a label file (read as holding no object)"] += 1
 
 
-def read_voc_image_set(root: Path, files: Sequence[Path], image_set: Path, builder: DatasetBuilder) -> None:
-    by_stem = {folded(path.stem): path for path in files}
-    stems = [Path(line).stem if is_image(Path(line)) else Path(line).name for line in read_lines(image_set)]
-    if missing := [stem for stem in stems if folded(stem) not in by_stem]:
-        raise OODError(f"{image_set} lists images without an XML file: {listing(missing, 3)}. Add or unlist them.")
-    read_voc(root, [by_stem[folded(stem)] for stem in stems], builder)
+def read_voc_image_sets(files: Sequence[Path], image_sets: Sequence[Path], builder: DatasetBuilder) -> None:
+    """One split, from each `ImageSets/Main/SPLIT.txt`: a VOCdevkit has one a year."""
+    for image_set in image_sets:
+        root, by_stem = image_set.parents[2], defaultdict(list)
+        for path in files:
+            if path.is_relative_to(root):
+                by_stem[folded(path.stem)].append(path)
+        chosen = []
+        for line in read_lines(image_set):
+            written = PurePosixPath(line.replace("\\", "/"))
+            written = written.with_suffix("") if is_image(Path(written)) else written
+            namesakes = by_stem[folded(written.name)]
+            exact = [
+                path for path in namesakes if folded(path.as_posix()).endswith(folded(f"annotations/{written}.xml"))
+            ]
+            if len(exact or namesakes) != 1:
+                raise OODError(
+                    f"{image_set}: {line!r} has {len(namesakes)} XML files, not one. Correct or remove the line."
+                )
+            chosen += exact or namesakes
+        read_voc(root, chosen, builder)

@@ -26,7 +26,9 @@ def parse_row(row: str, names: Sequence[str], keypoint_values: int = 0) -> tuple
         raise ValueError(f"class {label:g} has no name; the names cover 0 to {len(names) - 1}")
     if not all(map(math.isfinite, values)):
         raise ValueError("a coordinate is not a finite number")
-    if len(values) == 4 + keypoint_values:
+    flags = set(values[6::3])  # of keypoints, each `x y visibility`
+    has_keypoints = len(values) % 3 == 1 and flags <= {0, 1, 2} and (2 in flags or len(values) % 2 == 1)
+    if len(values) == 4 + keypoint_values or (has_keypoints and flags):
         x, y, width, height = values = values[:4]
         box = x - width / 2, y - height / 2, x + width / 2, y + height / 2
     elif len(values) >= 6 and len(values) % 2 == 0:
@@ -70,7 +72,7 @@ def _names_in(config: dict[str, Any], path: Path) -> list[str]:
 def read_config(path: Path) -> dict[str, Any]:
     """An Ultralytics `data.yaml` or a Darknet `obj.data`."""
     if path.suffix.lower() != ".data":
-        return read_yaml(path)
+        return {str(key).lower(): value for key, value in read_yaml(path).items()}  # CVAT writes `Train`
     pairs = (line.partition("=") for line in read_lines(path) if not line.startswith("#"))
     return {key.strip(): value.strip() for key, _, value in pairs}
 

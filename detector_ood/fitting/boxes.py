@@ -13,20 +13,31 @@ class Boxes:
     views: Mapping[str, Tensor]
     labels: Tensor
     images: Tensor  # any id that the boxes of one image share
+    photos: Tensor | None = None  # where images are augmented copies: an id that the copies of one photo share
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def __getitem__(self, rows: Tensor) -> "Boxes":
-        return Boxes({name: view[rows] for name, view in self.views.items()}, self.labels[rows], self.images[rows])
+        views, photos = {name: view[rows] for name, view in self.views.items()}, self.photos
+        return Boxes(views, self.labels[rows], self.images[rows], None if photos is None else photos[rows])
+
+    @property
+    def one_image_dominates(self) -> bool:
+        """Then too little would be left if it were held out."""
+        return bool(self.groups.bincount().max() > 0.75 * len(self))
+
+    @property
+    def groups(self) -> Tensor:
+        """An index from 0 that boxes share if they must be held out together."""
+        return (self.images if self.photos is None else self.photos).unique(return_inverse=True)[1]
 
 
 def folds_by_image(boxes: Boxes, count: int, seed: int) -> Tensor:
-    """A fold for each box. An image's boxes stay together, and folds are about equal in each class."""
-    _, image = boxes.images.unique(return_inverse=True)
+    """One of at most `count` folds for each box. An image's boxes stay together, and folds are about equal by class."""
+    image = torch.arange(len(boxes)) if boxes.one_image_dominates else boxes.groups
     image_count = int(image.max()) + 1
-    if image_count < count:  # too few to hold any out whole
-        image, image_count = torch.arange(len(boxes)), len(boxes)
+    count = min(count, image_count)
     # Images are lined up by their rarest class and then by their number of boxes, and dealt out in turn.
     frequency = boxes.labels.bincount()[boxes.labels] * (int(boxes.labels.max()) + 1) + boxes.labels
     rarest = torch.zeros(image_count, dtype=torch.long).scatter_reduce(0, image, frequency, "amin", include_self=False)

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 from msgspec.structs import replace
 
 from detector_ood.errors import OODError, listing
@@ -24,6 +25,7 @@ from detector_ood.records.store import RecordStore, is_store
 
 log = logging.getLogger(__name__)
 
+TRAIN_SPLITS = ("train", "trainval")
 CONFIDENT = 0.5
 _MAX_BOXES, _MAX_VIEW_BYTES = 500_000, 512 * MIB
 
@@ -52,6 +54,12 @@ def fit_ood(
     source = partial(
         _source, class_names=class_names, views=recipe.views, encoder=recipe.encoder, batch_size=batch_size
     )
+    if unknowns is not None:  # first, so that a slip in them does not cost the long extraction
+        strange = (
+            source(unknowns) if _are_records(unknowns) else source(detector, unknowns, preferred=(), unfamiliar=True)
+        )
+        with strange as found:
+            unknowns = found if isinstance(found, Records) else found.load(recipe.views)
     with source(detector, data, split) as found:
         records = _familiar(found, recipe.views, seed)
     if "encoder" in recipe.views and records.encoder:
@@ -59,10 +67,7 @@ def fit_ood(
         if (wanted.name, wanted.crop_size) != (made.name, made.crop_size) and wanted != load_recipe("encoder").encoder:
             raise OODError(f"The recipe asks for {wanted}, but the records were made with {made}. Extract them anew.")
         recipe = replace(recipe, encoder=made)
-    examples = None
-    if unknowns is not None:
-        with source(unknowns) if _are_records(unknowns) else source(detector, unknowns, preferred=()) as found:
-            examples = _unknown_boxes(found if isinstance(found, Records) else found.load(recipe.views), records)
+    examples = None if unknowns is None else _unknown_boxes(unknowns, records)
     return fit_head(_boxes(records), recipe, seed, records.detector.class_names, examples, records.detector)
 
 
@@ -111,16 +116,17 @@ def _source(
     views: Collection[str] = (),
     encoder: EncoderSpec | None = None,
     batch_size: int = 1,
-    preferred: Sequence[str] = ("train",),
+    preferred: Sequence[str] = TRAIN_SPLITS,
+    unfamiliar: bool = False,
 ) -> Iterator[Records | RecordStore]:
     if _are_records(detector):
-        if data is not None:
-            raise OODError("Records already hold their data. To use more images, extract records of them too.")
+        if data is not None or split is not None:
+            raise OODError("Records already hold their data and split. For other images, extract records of those.")
         yield detector if isinstance(detector, Records) else RecordStore.open(detector)
     elif data is None:
         raise OODError("Give a detector together with its data, or a folder of records that `extract` wrote.")
     else:
-        extraction = Extraction.plan(detector, data, split, class_names, views, encoder, preferred)
+        extraction = Extraction.plan(detector, data, split, class_names, views, encoder, preferred, unfamiliar)
         with tempfile.TemporaryDirectory() as scratch:
             yield extraction.run(scratch, batch_size, shared=False)
 
@@ -148,7 +154,14 @@ def _familiar(source: Records | RecordStore, views: Collection[str], seed: int) 
 
 
 def _boxes(records: Records) -> Boxes:
-    return checked_boxes(records.views, records.labels, records.image_ids[records.image])
+    # Roboflow calls each augmented copy of a photo `NAME.rf.HASH.jpg`. Held out apart, they would vouch for each other.
+    first: dict[str, int] = {}
+    photos = [
+        first.setdefault(path.partition(".rf.")[0], id_)
+        for path, id_ in zip(records.image_paths, records.image_ids, strict=True)
+    ]
+    by_box = torch.from_numpy(np.array(photos)[records.image])
+    return checked_boxes(records.views, records.labels, records.image_ids[records.image], by_box)
 
 
 def _unknown_boxes(examples: Records, familiar: Records) -> Boxes:

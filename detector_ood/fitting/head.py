@@ -37,6 +37,10 @@ def fit_head(
             f"Too few boxes to fit on: {len(boxes)}, where at least {MIN_BOXES} are needed, and 20 a class are better. "
             "Only detections on a labelled object of their own class count. Add images, and check the class names."
         )
+    if boxes.one_image_dominates:
+        log.warning(
+            "Most boxes come from one image, so other images will get more false alarms. Add some, or calibrate."
+        )
     names = list(class_names or map(str, range(int(boxes.labels.max()) + 1)))
     if boxes.labels.max() >= len(names):
         raise OODError(f"The label {int(boxes.labels.max())} has no name among the {len(names)} class names.")

@@ -43,8 +43,9 @@ class TermFit:
         self.boxes = boxes = self._with_class_indices(boxes)
 
         # The final models see more boxes than a fold's, which lowers the false-alarm rate. Small folds keep that small.
-        parts = 4 if len(boxes) > _FEW_BOXES else 10
-        folds, fold_count = folds_by_image(boxes, parts, seed), min(parts, -(-parts * _ENOUGH_HELD_OUT // len(boxes)))
+        folds = folds_by_image(boxes, 4 if len(boxes) > _FEW_BOXES else 10, seed)
+        parts = int(folds.max()) + 1
+        fold_count = min(parts, -(-parts * _ENOUGH_HELD_OUT // len(boxes)))
         self.held_out = folds < fold_count
         raw = torch.empty(len(boxes), sum(map(len, self.terms.values())))
         for fold in trange(fold_count, desc="Cross-fitting", unit="fold", leave=False, disable=None):

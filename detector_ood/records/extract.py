@@ -45,14 +45,16 @@ def extract(
     views: Collection[str] | None = None,
     encoder: EncoderSpec | None = None,
     batch_size: int = 1,
+    unfamiliar: bool = False,
 ) -> Records:
     """Detect on every image of `data` (a path or a `Dataset`), and match the boxes with its labels.
 
     With `out`, the records are also kept in that folder, and a run that was cut short goes on where it stopped.
-    `views` defaults to all of the detector's own; add "encoder" for the second network.
+    `views` defaults to all of the detector's own; add "encoder" for the second network. `unfamiliar` allows
+    data that has none of the detector's classes, which is otherwise taken for a slip.
     """
     with tempfile.TemporaryDirectory() as scratch:
-        extraction = Extraction.plan(detector, data, split, class_names, views, encoder)
+        extraction = Extraction.plan(detector, data, split, class_names, views, encoder, (), unfamiliar)
         return extraction.run(out or scratch, batch_size, shared=out is not None).load()
 
 
@@ -94,6 +96,7 @@ class Extraction:
         views: Collection[str] | None,
         encoder: EncoderSpec | None = None,
         preferred_splits: Sequence[str] = (),
+        unfamiliar: bool = False,
     ) -> "Extraction":
         adapter = adapter_for(detector)
         adapter.check_eval_mode()
@@ -101,11 +104,12 @@ class Extraction:
         own_kind = adapter.dataset(data, split or next(iter(preferred_splits), None))
         dataset = own_kind or open_dataset(data, split, preferred_splits)
         matcher = Matcher(info.class_names, dataset.class_names)
-        if dataset.labelled and not matcher.shares_a_class:
+        if dataset.labelled and not (matcher.shares_a_class or unfamiliar):
             raise OODError(
                 f"None of the data's classes ({listing(dataset.class_names)}) is among the detector's "
                 f"({listing(info.class_names)}). Classes are matched by name: correct `class_names`, or rename the "
-                "data's classes with `dataset.renamed({...})` (--rename OLD=NEW)."
+                "data's classes with `dataset.renamed({...})` (--rename OLD=NEW). To extract data of unknowns alone, "
+                "pass --unfamiliar."
             )
         if strange := [name for name in views or () if name not in (*VIEWS, *adapter.views)]:
             raise OODError(f"There is no view {listing(strange)}. Choose from {listing(VIEWS)}.")

@@ -1,5 +1,6 @@
 """Records on disk: a folder with `records.json` and one safetensors file for each shard of images."""
 
+import json  # unlike msgspec, it keeps file names that are not UTF-8
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -72,9 +73,7 @@ class RecordStore:
 
     def write_shard(self, index: int, arrays: Mapping[str, np.ndarray], image_paths: list[str]) -> None:
         contiguous = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
-        write_whole(
-            self.shard_path(index), save(contiguous, {"image_paths": msgspec.json.encode(image_paths).decode()})
-        )
+        write_whole(self.shard_path(index), save(contiguous, {"image_paths": json.dumps(image_paths)}))
 
     @contextmanager
     def _shard(self, index: int) -> Iterator[Any]:
@@ -122,7 +121,7 @@ class RecordStore:
                         values[rows] + len(paths) if key == "image" else values[rows]
                     )
                 image_ids.append(shard.get_tensor("image_ids"))
-                paths += msgspec.json.decode(shard.metadata()["image_paths"], type=list[str])
+                paths += json.loads(shard.metadata()["image_paths"])
             read, filled = read + count, filled + len(rows)
         return Records(
             **{name: arrays[name] for name in COLUMNS},

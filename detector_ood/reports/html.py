@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from detector_ood.data.images import read_image
-from detector_ood.errors import OODError, require
+from detector_ood.errors import OODError, printable, require
 from detector_ood.evaluation.evaluate import Evaluation
 from detector_ood.head.scores import Scores
 from detector_ood.records.matching import Outcome
@@ -42,7 +42,7 @@ def _crop(test: Records, scores: Scores, row: int) -> Crop:
     truth = test.truth_names[test.truth[row]] if test.truth[row] >= 0 else "unlabelled"
     shares = {name: share[row].item() for name, share in scores.shares().items()}
     label = test.detector.class_names[test.labels[row]]
-    return Crop(jpeg, path.name, label, truth, float(test.scores[row]), scores.p_value[row].item(), shares)
+    return Crop(jpeg, printable(path.name), label, truth, float(test.scores[row]), scores.p_value[row].item(), shares)
 
 
 def _galleries(test: Records, scores: Scores) -> list[tuple[str, int, list[Crop]]]:

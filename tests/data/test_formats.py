@@ -10,6 +10,7 @@ import pytest
 from PIL import Image
 
 from detector_ood import OODError, load_dataset
+from detector_ood.data.load import open_dataset
 
 BOX = [10, 20, 40, 60]
 ROW = "0 0.25 0.5 0.3 0.5"
@@ -107,6 +108,8 @@ GOOD = {
     ),
     "yolo polygon": yolo("0 0.1 0.25 0.4 0.3 0.2 0.75"),
     "yolo pose": yolo(f"{ROW} 0.9 0.9 2 0 0 0", f"{NAMES}\nkpt_shape: [2, 3]"),
+    "yolo pose without its shape": yolo(f"{ROW} 0.9 0.9 2 0 0 0"),
+    "yolo from CVAT": yolo(config="Train: Train.txt\nnames: {0: cat}") | {"Train.txt": "data/images/a.jpg"},
     "yolo class as a float": yolo("0.0e0 2.5e-1 .5 .3 .5"),
     "yolo with gaps in ids": yolo("7" + ROW[1:], "train: images\nnames: {7: cat, 2: dog}"),
     "yolo from Roboflow": {
@@ -179,6 +182,15 @@ BAD = {
     "huge YAML": (yolo(config="#" * 2**21), "the limit for such a file is 1 MiB"),
     "Latin-1": ({"classes.txt": "caf\xe9".encode("latin-1")}, "classes.txt is not UTF-8"),
     "a gap in the names": ({"classes.txt": "cat\n\ndog"}, "classes.txt, line 2 is empty"),
+    "labels as CSV": ({"a.jpg": IMAGE, "_annotations.csv": ""}, "Export other formats"),
+    "mixed formats": (
+        {"a.jpg": IMAGE, "a.txt": ROW, "b.jpg": IMAGE, "b.xml": voc()},
+        "mixes 1 Pascal VOC files with 1",
+    ),
+    "a namesake in another split": (
+        {"annotations/instances_val.json": coco(), "images/train/a.jpg": IMAGE, "images/val/b.jpg": IMAGE},
+        "images were not found",
+    ),
     "labels without names": ({"a.jpg": IMAGE, "a.txt": ROW}, "add a `classes.txt`"),
     "labels elsewhere": ({"data.yaml": NAMES, "images/a.jpg": IMAGE, "txt/a.txt": ROW}, "None of the 1 images"),
     "a split that is gone": (
@@ -273,6 +285,16 @@ def test_splits(tmp_path, files):
     assert len(load_dataset(tmp_path)) == 2
     with pytest.raises(OODError, match="no single split called 'test'"):
         load_dataset(tmp_path, "test")
+
+
+def test_voc_splits_by_year_and_by_camera(tmp_path):
+    for year in ("VOC2007", "VOC2012"):
+        for camera, split in (("one", "trainval"), ("two", "test")):
+            files = {f"Annotations/{camera}/a.xml": voc(), f"JPEGImages/{camera}/a.jpg": IMAGE}
+            write(tmp_path / year, files | {f"ImageSets/Main/{split}.txt": f"{camera}/a"})
+    assert [each.image_path.parent.name for each in open_dataset(tmp_path, None, ("train", "trainval"))] == ["one"] * 2
+    with pytest.raises(OODError, match="no single split called 'val'"):
+        open_dataset(tmp_path, None, ("val",))
 
 
 def test_a_copy_reads_its_own_images_not_the_originals(tmp_path):

@@ -1,4 +1,5 @@
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -22,8 +23,8 @@ def auroc(head, familiar, strange):
 def test_folds_keep_images_whole_and_none_is_empty(rows, seed):
     labels, images = torch.tensor(rows).T
     folds = folds_by_image(Boxes({}, labels, images), 4, seed)
-    assert folds.unique().tolist() == [0, 1, 2, 3]
-    if len(images.unique()) >= 4:
+    assert folds.unique().tolist() == [0, 1, 2, 3][: max(folds.max() + 1, 2)]
+    if images.bincount().max() <= 0.75 * len(images):
         assert all(len(folds[images == image].unique()) == 1 for image in images)
 
 
@@ -146,6 +147,25 @@ class TestWithADetector:
         head = fit_ood(detector, tmp_path / "photos", class_names=CLASSES)
         assert "no labels" in caplog.text
         assert evaluate(extract(detector, toy_data, split="test", class_names=CLASSES), head)["flow"]["auroc"] > 0.8
+
+    def test_augmented_copies_do_not_vouch_for_each_other(self, detector, toy_data):
+        train, val = (extract(detector, toy_data, split=split, class_names=CLASSES) for split in ("train", "val"))
+        paths = [[f"{path}.rf.{copy}.jpg" for path in train.image_paths] for copy in range(3)]
+        first, *others = (replace(train, image_ids=train.image_ids + n, image_paths=paths[n]) for n in range(3))
+        head, val = fit_ood(first.join(others[0]).join(others[1]), recipe=quick("default")), val[val.outcome == 0]
+        assert head(val.views, val.labels).is_ood.float().mean() < 0.15
+
+    def test_unknowns_may_be_a_list_of_photos_or_data_without_a_known_class(self, detector, toy_data):
+        strange = load_dataset(toy_data, "test")[1:2]
+        strange = replace(strange, class_names=["newt"])
+        assert strange[0].class_names[0] == "newt"
+        plain, *guided = (
+            fit_ood(detector, toy_data, "val", CLASSES, unknowns=each)
+            for each in (None, strange, [strange[0].image_path])
+        )
+        assert all(head.density.view_weights != plain.density.view_weights for head in guided)
+        with pytest.raises(OODError, match="Give it to `load_dataset`"):
+            fit_ood(detector, load_dataset(toy_data), "train", CLASSES)
 
     def test_calibrating_on_new_images_reaches_the_wrapped_model(self, detector, toy_data):
         head, image = fit_ood(detector, toy_data, class_names=CLASSES), [torch.rand(3, 64, 96)]

@@ -71,6 +71,12 @@ def test_a_damaged_image_stops_the_run_before_the_detector_starts(toy_data, dete
         extract(detector, root / "data.yaml", class_names=CLASSES)
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such a name")
+def test_a_file_name_that_is_not_utf8(detector, toy_data, tmp_path):
+    photo = shutil.copy(toy_data.parent / "val/images/0.png", tmp_path / os.fsdecode(b"caf\xe9.png"))
+    assert extract(detector, tmp_path, class_names=CLASSES).image_paths == [str(photo)]
+
+
 def test_two_processes_write_what_one_does(whole, toy_data, tmp_path):
     launch = [
         sys.executable,
