@@ -61,6 +61,12 @@ def shallow(node: Any) -> None:
             node["fc_out_channels"] = 64
         if node.get("type") == "MMSyncBN":
             node["type"] = "BN"
+        if node.get("num_classes", 0) > 2000:
+            node["num_classes"] = 1203  # as many as LVIS, which is enough to reach NMS class by class
+        if node.get("type") == "NormedLinear":
+            node["tempearture"] = 5  # sic; a score that is already 1 could not be raised
+        if node.get("type") == "QueryInst":
+            node["test_cfg"]["rcnn"]["max_per_img"] = node["rpn_head"]["num_proposals"] = 12
         if "score_thr" in node:
             node["score_thr"] = 0
         if node.get("type") == "FastRCNN":  # it reads its proposals from a file; give it an RPN's
@@ -145,7 +151,9 @@ def main() -> None:
                     continue
                 config = small_config(name, classes=None)
                 shallow(config.model)
-                if name.startswith(("ddod", "fpg", "nas_f", "tood", "vfnet", "dyhead", "reppoints", "legacy", "pisa")):
+                if "_p6_" in name or name.startswith(
+                    ("ddod", "fpg", "nas_f", "tood", "vfnet", "dyhead", "reppoints", "legacy", "pisa")
+                ):
                     config.model.data_preprocessor.pad_size_divisor = 384  # their coarsest level needs a few cells
                 key = json.dumps({**config.model, "train_cfg": None}, sort_keys=True, default=str)
                 verdicts[name] = by_model[key] = by_model.get(key) or verdict(config)

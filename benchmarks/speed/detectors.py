@@ -115,7 +115,9 @@ def wrapped() -> Iterator[str]:
             boxes = len(adapter_for(model).detect(PHOTOS[:1], (), 0.25)[0])
             for count in (1, 8):
                 result = compare(
-                    partial(call, model, count), partial(call, scored, count), rounds if count == 1 else rounds // 6
+                    partial(call, model, count),
+                    partial(call, scored, count),
+                    rounds if count == 1 else max(rounds // 8, 2),
                 )
                 yield f"{name}, batch {count}, {boxes} boxes on the first photo: {result.overhead}"
 
