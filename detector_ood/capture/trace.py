@@ -9,6 +9,7 @@ a rule ends the trail, which gives a refusal and never a guess.
 import math
 import weakref
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -191,13 +192,14 @@ def _join(trace: Trace, call: _Call) -> None:
     trace.set(call.result, back)
 
 
-class _Overwritten(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class _Overwritten:
     """A tensor after a run of assignments. They are kept in a list, since per-class NMS makes thousands."""
 
     before: Lookup
     shape: torch.Size
     device: torch.device
-    writes: tuple[tuple[Any, Sequence[int], Lookup], ...] = ()  # index, and the value's shape and lookup
+    writes: tuple[tuple[Any, Sequence[int], Lookup], ...]  # index, and the value's shape and lookup
 
     def __call__(self, at: np.ndarray) -> np.ndarray:
         sources, counts = _numbered(self.shape, self.device), [self.shape.numel()]
@@ -214,10 +216,11 @@ def _assign(trace: Trace, call: _Call) -> None:
     target, index, value = call.args
     before, written = trace.get(target), trace.get(value)
     if before or written:
-        if not (isinstance(before, _Overwritten) and before.shape == target.shape):
-            before = _Overwritten(before or _lost, target.shape, target.device)
-        write = index, value.shape if written else (), written or _lost
-        trace.set(target, before._replace(writes=(*before.writes, write)))
+        writes = ((index, value.shape if written else (), written or _lost),)
+        if isinstance(before, _Overwritten) and before.shape == target.shape:
+            trace.set(target, replace(before, writes=before.writes + writes))
+        else:
+            trace.set(target, _Overwritten(before or _lost, target.shape, target.device, writes))
 
 
 _ARITHMETIC = ("add", "sub", "mul", "div", "truediv", "pow", "sigmoid", "exp", "log", "sqrt", "clamp", "clip")
