@@ -14,7 +14,7 @@ test: yolov7
 		$(BIN)/pytest -q -n 2 --dist loadfile --ignore tests/adapters/test_mmdet.py
 
 test-mmdet: mmdet
-	REQUIRED_FRAMEWORKS=mmdet $(MMDET)/bin/python -m pytest -q tests/adapters/test_mmdet.py
+	OMP_NUM_THREADS=1 REQUIRED_FRAMEWORKS=mmdet $(MMDET)/bin/python -m pytest -q tests/adapters/test_mmdet.py
 
 lint: .venv/dev.installed
 	$(BIN)/ruff check .

@@ -35,10 +35,25 @@ for name, command in COMMANDS.items():
     app.command(name)(command)
 
 
+class _Once(logging.Filter):
+    """A table of many fits would repeat the same note for each."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.shown: set[str] = set()
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        is_new = record.getMessage() not in self.shown
+        self.shown.add(record.getMessage())
+        return is_new
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a terminal that lacks a character must not cost a finished run
-    logging.basicConfig(format="Note: %(message)s")
+    notes = logging.StreamHandler()
+    notes.addFilter(_Once())
+    logging.basicConfig(format="Note: %(message)s", handlers=[notes])
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")

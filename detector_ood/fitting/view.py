@@ -24,25 +24,23 @@ def fit_early_stopped(x: Tensor, boxes: Boxes, recipe: Recipe, seed: int, title:
     return fit_flow(*sets, int(labels.max()) + 1, recipe.flow, recipe.training, seed, title)
 
 
-def _shrinkage(residuals: Tensor, covariance: Tensor) -> float:
+def _shrinkage(residuals: Tensor) -> float:
     """Ledoit and Wolf's weight for the mean variance."""
     count, size = residuals.shape
-    total = covariance.square().sum()
-    noise = (residuals.square().sum(1).double().square().mean() - total) / count
-    return float((noise / (total - covariance.trace() ** 2 / size)).nan_to_num(1).clamp(1e-4, 1))
+    gram = residuals.T @ residuals if count > size else residuals @ residuals.T  # both have the covariance's norm
+    total, lengths = (gram.double() / count).square().sum(), residuals.square().sum(1).double()
+    noise = (lengths.square().mean() - total) / count
+    return float((noise / (total - lengths.mean() ** 2 / size)).nan_to_num(1).clamp(1e-4, 1))
 
 
-def _leading_directions(covariance: Tensor) -> Tensor:
-    """(D, R) orthonormal columns that span about the R leading eigenvectors. What they miss counts as residual."""
-    if len(covariance) <= RANK:
-        return torch.eye(len(covariance), dtype=covariance.dtype)
-    basis, covariance = (
-        torch.randn(len(covariance), RANK, generator=torch.Generator().manual_seed(0)),
-        covariance.float(),
-    )
+def _leading_directions(x: Tensor) -> Tensor:
+    """(D, R) orthonormal columns that about span the R leading principal axes. What they miss counts as residual."""
+    if x.shape[1] <= RANK:
+        return torch.eye(x.shape[1])
+    basis = torch.randn(x.shape[1], RANK, generator=torch.Generator().manual_seed(0))
     for _ in range(5):
-        basis = torch.linalg.qr(covariance @ basis).Q
-    return basis.double()
+        basis = torch.linalg.qr(x.T @ (x @ basis)).Q
+    return basis
 
 
 def fit_view(view: str, boxes: Boxes, class_count: int, terms: Collection[str], recipe: Recipe, seed: int) -> ViewModel:
@@ -55,19 +53,19 @@ def fit_view(view: str, boxes: Boxes, class_count: int, terms: Collection[str], 
     x = x - centre
     means = torch.zeros(class_count + 1, x.shape[1]).index_add_(0, classes, x) / counts.clamp(min=1)[:, None]
     residuals = x - means[classes]
-    within = (residuals.T @ residuals / len(x)).double()
-    spread_of_means = means.double() * (counts / len(x)).sqrt()[:, None]
+    spread_of_means = means * (counts / len(x)).sqrt()[:, None]
 
-    leading = _leading_directions(within + spread_of_means.T @ spread_of_means)
-    variances, turn = torch.linalg.eigh(leading.T @ within @ leading)
-    axes = (leading @ turn).T.to(torch.float16 if x.shape[1] > RANK else torch.float32)
-    off_subspace = (within.trace() - variances.sum()) / max(x.shape[1] - RANK, 1)
+    leading = _leading_directions(x)
+    inside, total_variance = (residuals @ leading).double(), residuals.square().sum(1).double().mean()
+    variances, turn = torch.linalg.eigh(inside.T @ inside / len(x))
+    axes = (leading @ turn.float()).T.to(torch.float16 if x.shape[1] > RANK else torch.float32)
+    off_subspace = (total_variance - variances.sum()) / max(x.shape[1] - RANK, 1)
     variances = torch.cat([variances, off_subspace[None]]).clamp(min=0).float()
-    mean_variance, shrinkage = max(float(within.trace()) / x.shape[1], 1e-10), _shrinkage(residuals, within)
+    mean_variance, shrinkage = max(float(total_variance) / x.shape[1], 1e-10), _shrinkage(residuals)
     shrunk = (1 - shrinkage) * variances + shrinkage * mean_variance
 
     scale = shrunk[:-1].rsqrt()
-    _, strengths, directions = torch.linalg.svd(spread_of_means.float() @ axes.float().T * scale, full_matrices=False)
+    _, strengths, directions = torch.linalg.svd(spread_of_means @ axes.float().T * scale, full_matrices=False)
     tensors = {
         "centre": centre,
         "axes": axes,

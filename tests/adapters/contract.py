@@ -26,7 +26,7 @@ def head_like(views):
     rows = torch.arange(48) % len(views["logits"])
     noisy = {name: view[rows] * (1 + 0.3 * torch.randn(48, view.shape[1])) for name, view in views.items()}
     recipe = Recipe(terms={name: {"gaussian": 1} for name in views if name != "size"})
-    return OODHead.fit(noisy, torch.arange(48) % 2, recipe=recipe)
+    return OODHead.fit(noisy, torch.arange(48) % 2, torch.arange(48) // 24, recipe)
 
 
 def assert_same_predictions(wrapped, bare):
