@@ -44,7 +44,8 @@ def _opened(path: StrPath) -> Iterator[Image.Image]:
             yield image
     except Image.DecompressionBombError as error:
         raise OODError(f"{path} has more than {MAX_PIXELS:,} pixels. Scale it down or cut it into tiles.") from error
-    except (OSError, SyntaxError, ValueError) as error:
+    # Ultralytics replaces `Image.open` with one that, on any failure, goes on to import a HEIF decoder.
+    except (OSError, SyntaxError, ValueError, ImportError) as error:
         raise OODError(f"{path} cannot be read as an image ({error}). Replace or remove it.") from error
 
 
