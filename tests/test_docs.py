@@ -1,5 +1,6 @@
 """Each page's `python` and `sh` blocks run in order, in a folder with the files that they speak of."""
 
+import json
 import re
 import shlex
 import shutil
@@ -62,10 +63,10 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
 
 
-def test_the_shipped_flow_tells_a_retina_from_an_astronaut(tmp_path, capsys):
+def test_the_shipped_flow_tells_a_retina_from_an_astronaut(tmp_path):
     framework("transformers")
     photos = sample_photos()
-    assert not run("predict", photos[0], photos[-1], "--min-confidence", 0.87, "--out", tmp_path)
-    text = capsys.readouterr().out
-    assert "astronaut.png: 1 familiar, 0 unknown" in text
-    assert "retina.jpg: 0 familiar, 1 unknown" in text
+    assert not run("predict", photos[0], photos[-1], "--out", tmp_path)
+    results = json.loads((tmp_path / "predictions.json").read_text())
+    best = [max(result["boxes"], key=lambda box: box["confidence"]) for result in results]
+    assert [(box["label"], box["is_ood"]) for box in best] == [("person", False), ("umbrella", True)]
