@@ -13,8 +13,7 @@ from detector_ood.records.records import Records
 
 
 def _classes(records: Records) -> list[str]:
-    start, stop = records.detector.class_columns
-    return [name_key(name) for name in records.detector.class_names[start - stop :]]
+    return [name_key(name) for name in records.detector.class_names[records.detector.first_class :]]
 
 
 def _rows_by_image(records: Records) -> dict[int, np.ndarray]:

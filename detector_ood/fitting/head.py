@@ -13,6 +13,7 @@ from detector_ood.files import StrPath
 from detector_ood.fitting.boxes import Boxes
 from detector_ood.fitting.density import fit_density
 from detector_ood.head.checkpoint import Checkpoint
+from detector_ood.head.engine import LOWEST
 from detector_ood.head.head import MAX_SEEN_IMAGES, OODHead, fit_calibration
 from detector_ood.head.info import HeadInfo
 from detector_ood.head.inputs import checked_views
@@ -55,7 +56,7 @@ def fit_head(
 
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
         density, scores, labels = fit_density(boxes, len(names), recipe, seed, unknowns)
-        calibration = fit_calibration(scores.nan_to_num(-1e30, -1e30, -1e30), labels, len(names))
+        calibration = fit_calibration(scores.nan_to_num(LOWEST, LOWEST, LOWEST), labels, len(names))
     sizes = {name: size for name, size in sizes.items() if name in (*density.view_weights, "size")}
     images, counts = boxes.images.unique(), boxes.labels.bincount(minlength=len(names)).tolist()
     seen = torch.cat([images, unknowns.images if unknowns else images]).unique()[: MAX_SEEN_IMAGES if detector else 0]

@@ -110,7 +110,7 @@ class OODHead:
     def uncovered_classes(self) -> list[str]:
         """The classes of which the fit had no box. Theirs are compared with familiar boxes of any class."""
         detector, names = self.info.detector, self.info.class_names
-        first = len(names) - (detector.class_columns[1] - detector.class_columns[0]) if detector else 0
+        first = detector.first_class if detector else 0
         return [
             name
             for name, count in list(zip(names, self.info.boxes_per_class, strict=True))[first:]

@@ -31,6 +31,12 @@ class DetectorInfo(msgspec.Struct, frozen=True):
     class_columns: tuple[int, int]  # the range of logits that are classes
     fingerprint: list[list[float]]
 
+    @property
+    def first_class(self) -> int:
+        """The lowest label that is a class, and not the background."""
+        start, stop = self.class_columns
+        return len(self.class_names) - (stop - start)
+
     def difference(self, fingerprint: Sequence[Sequence[float]] | np.ndarray) -> str | None:
         return difference(np.array(self.fingerprint, dtype=np.float32), np.array(fingerprint, dtype=np.float32))
 
