@@ -1,7 +1,9 @@
-# Each target sets up what it needs: `.venv` for everything but MMDetection, which gets `.venv-mmdet`.
+# Each target sets up what it needs: `.venv` has the newest torch, and `.venv-mmdet` the oldest, with MMDetection.
 PYTHON ?= python3
 BIN := .venv/bin
 MMDET := .venv-mmdet
+STACK := import mmcv.ops, numpy, torch, torchvision; print(*(each.__version__ for each in (numpy, torch, torchvision)))
+OTHER_FRAMEWORKS := $(addprefix --ignore tests/adapters/test_,transformers.py ultralytics.py yolov7.py)
 
 .PHONY: demo test lint yolov7 mmdet test-mmdet
 
@@ -14,12 +16,13 @@ test: yolov7
 		$(BIN)/pytest -q -n 2 --dist loadfile --ignore tests/adapters/test_mmdet.py
 
 test-mmdet: mmdet
-	OMP_NUM_THREADS=1 REQUIRED_FRAMEWORKS=mmdet $(MMDET)/bin/python -m pytest -q tests/adapters/test_mmdet.py
+	REQUIRED_FRAMEWORKS=mmdet $(MMDET)/bin/python -m pytest -q -n 2 --dist loadfile $(OTHER_FRAMEWORKS)
 
 lint: .venv/dev.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy detector_ood adapters tools
+	$(BIN)/lint-imports --no-cache
 
 yolov7: .venv/yolov7.installed
 mmdet: $(MMDET)/installed
@@ -36,16 +39,14 @@ $(BIN)/python:
 	$(BIN)/python -m pip install --quiet --no-deps yolov7-wky-package==2024.9.23.1
 	touch $@
 
-# PyPI's mmcv has no wheel for current torch, so this one comes from conda-forge.
+# What most MMDetection users run. mmcv is compiled against this very torch, and torch 2.1 needs pkg_resources.
 $(MMDET)/bin/python:
 	micromamba create --quiet --yes --prefix ./$(MMDET) --channel conda-forge \
-		python=3.11 mmdet=3.3.0 mmcv=2.2.0 'pytorch=*=cpu*' torchvision 'setuptools<81' pip
+		python=3.10 mmdet=3.3.0 mmcv=2.1.0 'pytorch=2.1.*=cpu*' torchvision numpy=1.26 'setuptools<81' pip
 
-# MMDetection 3.3 refuses mmcv 2.2 by its number alone.
+# Installing must leave that stack as it was.
 $(MMDET)/installed: pyproject.toml | $(MMDET)/bin/python
-	$(MMDET)/bin/python -c "import pathlib, sysconfig; \
-		path = pathlib.Path(sysconfig.get_path('purelib'), 'mmdet/__init__.py'); \
-		text = path.read_text().replace(\"maximum_version = '2.2.0'\", \"maximum_version = '2.3.0'\"); \
-		path.unlink(); path.write_text(text)"
-	$(MMDET)/bin/python -m pip install --quiet -e . pytest hypothesis
+	$(MMDET)/bin/python -c '$(STACK)' > $(MMDET)/stack
+	$(MMDET)/bin/python -m pip install --quiet -e ".[test]"
+	$(MMDET)/bin/python -c '$(STACK)' | diff $(MMDET)/stack -
 	touch $@

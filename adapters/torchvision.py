@@ -12,9 +12,9 @@ from torchvision.transforms.functional import to_tensor
 
 from detector_ood.capture import Adapter, Capture, Detections, Tap
 from detector_ood.capture.adapter import check_pixel_range
-from detector_ood.capture.detections import scaled
-from detector_ood.errors import OODError
-from detector_ood.head.scores import Scores
+from detector_ood.core.detections import scaled
+from detector_ood.core.errors import OODError
+from detector_ood.core.scores import Scores
 
 
 def _levels(output: Tensor | dict[str, Tensor]) -> list[Tensor]:
@@ -81,8 +81,8 @@ class TorchvisionAdapter(Adapter):
         for index, (kept, image) in enumerate(zip(output, images, strict=True)):
             own = scaled(kept["boxes"], resized[index][1] / image.shape[-1], resized[index][0] / image.shape[-2])
             rows, maps = capture.rows(*capture.locate(kept["scores"])), capture.maps(index)
-            columns = kept["boxes"], kept["scores"], kept["labels"]
-            found.append(Detections(*columns, rows, maps, own, input_size, picture=image.detach))
+            columns = kept["boxes"], kept["scores"], kept["labels"], rows, maps
+            found.append(Detections(*columns, input_boxes=own, input_size=input_size, picture=image.detach))
         return output, found
 
     def attach(self, output: Any, scores: Sequence[Scores]) -> Any:

@@ -13,8 +13,8 @@ from torchvision.ops import box_convert
 from detector_ood.capture import Adapter, Capture, Detections, Tap
 from detector_ood.capture.adapter import check_pixel_range
 from detector_ood.capture.hub import from_hub
-from detector_ood.errors import OODError, listing
-from detector_ood.head.scores import Scores
+from detector_ood.core.errors import OODError, listing
+from detector_ood.core.scores import Scores
 
 # Each model type, and the image processor for a model that was built from a config and so names none.
 PROCESSORS = {
@@ -106,7 +106,10 @@ class TransformersAdapter(Adapter):
             own = boxes[index] * torch.stack([torch.as_tensor(side) for side in size * 2]).to(boxes)
             rows = {"logits": logits[index]} | ({} if features is None else {"head": features[index].detach()})
             columns = boxes[index], scores[index], labels[index], rows, capture.maps(index)
-            found.append(Detections(*columns, own, (height, width), partial(self._picture, pixels), own))
+            picture = partial(self._picture, pixels)
+            found.append(
+                Detections(*columns, input_boxes=own, input_size=(height, width), picture=picture, picture_boxes=own)
+            )
         return output.to_tuple() if as_tuple else output, found
 
     def _picture(self, pixels: Tensor) -> Tensor:

@@ -13,10 +13,10 @@ from ultralytics.engine.model import Model
 from ultralytics.engine.results import Results
 
 from detector_ood.capture import Adapter, Capture, Detections
-from detector_ood.capture.detections import scaled
-from detector_ood.errors import OODError
-from detector_ood.head.scores import FIELDS, Scores
-from detector_ood.wrapping.scorer import Scorer
+from detector_ood.capture.wrapped import Scorer
+from detector_ood.core.detections import scaled
+from detector_ood.core.errors import OODError
+from detector_ood.core.scores import FIELDS, Scores
 from detector_ood_adapters.yolo_layers import feature_taps
 
 OnBatch = Callable[[list[Results], list[Detections]], list[Results]]
@@ -40,10 +40,10 @@ class ScoredResults(Results):
         return result
 
 
-def _classifiers(head: Any) -> list[Any]:
-    if hasattr(head, "dec_score_head"):
-        return [head.dec_score_head[head.decoder.eval_idx]]
-    return [branch[-1] for branch in (head.one2one_cv3 if head.end2end else head.cv3)]
+def _classifiers(last_layer: Any) -> list[Any]:
+    if hasattr(last_layer, "dec_score_head"):
+        return [last_layer.dec_score_head[last_layer.decoder.eval_idx]]
+    return [branch[-1] for branch in (last_layer.one2one_cv3 if last_layer.end2end else last_layer.cv3)]
 
 
 def _picture(result: Results) -> Tensor:
@@ -61,13 +61,15 @@ class _CapturingPredictor:
 
     def inference(self, pixels: Tensor, *args: Any, **kwargs: Any) -> Any:
         network = self.model.model
-        head = network.model[-1]
-        if self.args.augment or self.args.compile or getattr(head, "end2end", False) != self.ood_end2end:
+        last_layer = network.model[-1]
+        if self.args.augment or self.args.compile or getattr(last_layer, "end2end", False) != self.ood_end2end:
             raise OODError(
-                "Test-time augmentation (`augment`), `compile` and switching heads with `nms` are not supported. "
-                "To use the NMS-free head, set `model.overrides['nms'] = False` before fitting and wrapping."
+                "Test-time augmentation (`augment`), `compile` and switching NMS on or off are not supported. "
+                "To predict without NMS, set `model.overrides['nms'] = False` before fitting and wrapping."
             )
-        self._capture = Capture(_classifiers(head), head.nc, feature_taps(network, head.f), self.ood_views)
+        self._capture = Capture(
+            _classifiers(last_layer), last_layer.nc, feature_taps(network, last_layer.f), self.ood_views
+        )
         with self._capture.recording():
             return super().inference(pixels, *args, **kwargs)  # type: ignore[misc]
 
@@ -83,8 +85,9 @@ class _CapturingPredictor:
             boxes, (rows, columns) = result.boxes.xyxy, result.orig_shape
             x, y = (width / columns, height / rows) if stretched else (min(width / columns, height / rows),) * 2
             own = scaled(boxes, x, y) + boxes.new_tensor([width - x * columns, height - y * rows] * 2) / 2
-            views = capture.rows(*capture.locate(scores)), capture.maps(index), own, (height, width)
-            found.append(Detections(boxes, scores, result.boxes.cls.long(), *views, partial(_picture, result)))
+            kept = boxes, scores, result.boxes.cls.long(), capture.rows(*capture.locate(scores)), capture.maps(index)
+            picture = partial(_picture, result)
+            found.append(Detections(*kept, input_boxes=own, input_size=(height, width), picture=picture))
         return self.ood_on_batch(results, found)
 
 
@@ -95,15 +98,17 @@ class UltralyticsAdapter(Adapter):
         super().__init__(detector)
         if not isinstance(detector, Model) or not isinstance(detector.model, torch.nn.Module):
             raise OODError("From Ultralytics, pass the `YOLO` or `RTDETR` object of a PyTorch model, not an export.")
-        head = self.detector.model.model[-1]
-        if detector.task not in ("detect", "segment", "pose") or (hasattr(head, "cv4") and detector.task == "detect"):
+        last_layer = self.detector.model.model[-1]
+        if detector.task not in ("detect", "segment", "pose") or (
+            hasattr(last_layer, "cv4") and detector.task == "detect"
+        ):
             raise OODError(
-                f"Ultralytics models with a {type(head).__name__} head are not supported. "
+                f"Ultralytics models with a {type(last_layer).__name__} layer are not supported. "
                 "Use one with upright boxes and fixed classes."
             )
-        self.label_count = head.nc
-        names = [str(detector.names[label]) for label in range(head.nc)]
-        self.class_names = None if names == list(map(str, range(head.nc))) else names
+        self.label_count = last_layer.nc
+        names = [str(detector.names[label]) for label in range(last_layer.nc)]
+        self.class_names = None if names == list(map(str, range(last_layer.nc))) else names
         self._extractor: Any = None
 
     def check_eval_mode(self) -> None:
@@ -113,7 +118,7 @@ class UltralyticsAdapter(Adapter):
         return list(self._as_predicted().state_dict().values())
 
     def _as_predicted(self) -> Any:
-        """A copy of the network as `predict` would run it: fused, and with the one head that it would choose."""
+        """A copy of the network as `predict` would run it: fused, and with or without NMS."""
         settings = self.detector.overrides | {"mode": "predict", "device": self.detector.device, "save": False}
         predictor = self.detector._smart_load("predictor")(overrides=settings)
         predictor.setup_model(copy.deepcopy(self.detector.model), verbose=False)
@@ -132,7 +137,7 @@ class UltralyticsAdapter(Adapter):
         return twin
 
     def wrap(self, scorer: Scorer) -> Any:
-        return self._twin(scorer.views, lambda results, found: self.attach(results, scorer(found)))
+        return self._twin(scorer.views, lambda results, found: self.attach(results, scorer(self.checked(found))))
 
     def run(self, views: Collection[str], /, *args: Any, **kwargs: Any) -> tuple[Any, list[Detections]]:
         def keep(results: list[Results], found: list[Detections]) -> list[Results]:

@@ -15,10 +15,10 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from detector_ood.capture import Adapter, Capture, Detections
 from detector_ood.capture.adapter import check_pixel_range
-from detector_ood.errors import OODError, require
-from detector_ood.head.scores import Scores
-from detector_ood.wrapping.module import WrappedDetector
-from detector_ood.wrapping.scorer import Scorer
+from detector_ood.capture.wrapped import Scorer, WrappedDetector
+from detector_ood.core.detections import Rows
+from detector_ood.core.errors import OODError, require
+from detector_ood.core.scores import Scores
 from detector_ood_adapters.yolo_layers import feature_taps
 
 Nms = Callable[..., list[Tensor]]
@@ -37,12 +37,13 @@ class YOLOv7Adapter(Adapter):
         super().__init__(detector)
         if hasattr(detector, "detect_layer") or getattr(detector, "traced", False):
             raise OODError("A TracedModel hides its feature maps. Wrap the model in place of tracing it (--no-trace).")
-        self.head = detector.model[-1]
-        if type(self.head).__name__ not in ("Detect", "IDetect", "IAuxDetect"):
+        self.last_layer = detector.model[-1]
+        if type(self.last_layer).__name__ not in ("Detect", "IDetect", "IAuxDetect"):
             raise OODError(
-                f"YOLOv7 with a {type(self.head).__name__} head is not supported: use Detect, IDetect or IAuxDetect."
+                f"YOLOv7 with a {type(self.last_layer).__name__} layer is not supported: "
+                "use Detect, IDetect or IAuxDetect."
             )
-        self.label_count = self.head.nc
+        self.label_count = self.last_layer.nc
         unnamed = list(detector.names) == [str(label) for label in range(self.label_count)]
         self.class_names = None if unnamed else list(detector.names)
 
@@ -63,13 +64,15 @@ class YOLOv7Adapter(Adapter):
             raise OODError("Test-time augmentation (--augment) and profiling are not supported. Turn them off.")
         check_pixel_range(pixels)
         # `ia` adds a constant that fusing moves into the convolution, so `head` is read before it.
-        taps = feature_taps(self.detector, self.head.f[: self.head.nl], levels_name="levels")
-        capture = Capture([], self.head.no, taps, views)
+        taps = feature_taps(self.detector, self.last_layer.f[: self.last_layer.nl], levels_name="levels")
+        capture = Capture([], self.last_layer.no, taps, views)
         with capture.recording():
             output = self.detector(pixels)
         if not (isinstance(output, tuple) and len(output) == 2):
-            raise OODError("The model's head is set up for export (end2end, include_nms or concat). Turn that off.")
-        _passes[output[0]] = capture, pixels, output[1][: self.head.nl]
+            raise OODError(
+                "The model's detection head is set up for export (end2end, include_nms or concat). Turn that off."
+            )
+        _passes[output[0]] = capture, pixels, output[1][: self.last_layer.nl]
         return output
 
     def run(
@@ -84,13 +87,19 @@ class YOLOv7Adapter(Adapter):
             confidences = [kept[:, 4] for kept in output]
         found = []
         for index, (kept, scores) in enumerate(zip(output, confidences, strict=True)):
-            candidates = capture.origins(scores) // self.head.no % prediction.shape[1]
+            candidates, columns = np.divmod(capture.origins(scores) % prediction[0].numel(), self.last_layer.no)
             levels = [each[index] for each in capture.tapped["levels"]]
             rows = _rows(candidates, [each[index] for each in raw], levels if "head" in views else None)
-            maps, boxes = {**capture.maps(index), "neck": levels}, kept[:, :4]
-            picture = partial(torch.select, pixels, 0, index)
             found.append(
-                Detections(boxes, scores, kept[:, 5].long(), rows, maps, boxes, pixels.shape[-2:], picture, boxes)
+                Detections(
+                    boxes=kept[:, :4],
+                    scores=scores,
+                    labels=kept[:, 5].long(),
+                    rows=Rows(rows, columns - _BOX_COLUMNS),
+                    maps={**capture.maps(index), "neck": levels},
+                    input_size=pixels.shape[-2:],
+                    picture=partial(torch.select, pixels, 0, index),
+                )
             )
         return output, found
 

@@ -15,9 +15,9 @@ import numpy as np
 
 from benchmarks.places import RUNS
 from detector_ood import OODHead, Records, fit_ood
+from detector_ood.core.files import write_whole
+from detector_ood.core.recipe import Recipe, load_recipe
 from detector_ood.evaluation.summary import Run, summarise
-from detector_ood.files import write_whole
-from detector_ood.recipe import Recipe, load_recipe
 from detector_ood.records.matching import Outcome
 
 BENCHMARKS = ("aquarium", "voc", "detr", "atss", "yolov7")

@@ -7,17 +7,16 @@ from typing import Any
 import torch
 
 from benchmarks.places import AQUARIUM, RUNS, SHARED
-from detector_ood import load_dataset
-from detector_ood.capture.detections import VIEWS
+from detector_ood import extract, load_dataset
 from detector_ood.capture.hub import from_hub
 from detector_ood.cli.detectors import load_detector
+from detector_ood.core.views import VIEWS
 from detector_ood.data import Dataset
-from detector_ood.records.extract import Extraction
 
 
 def keep(name: str, detector: Any, splits: dict[str, Dataset], class_names: list[str] | None = None) -> None:
     for split, data in splits.items():
-        print(name, split, Extraction.plan(detector, data, None, class_names, VIEWS).run(RUNS / name / split).load())
+        print(name, split, extract(detector, data, RUNS / name / split, class_names=class_names, views=VIEWS))
 
 
 def main(name: str, coco_json: str = "") -> None:

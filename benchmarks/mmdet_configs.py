@@ -22,10 +22,10 @@ from torch import Tensor, nn
 from benchmarks.places import RUNS
 from detector_ood import OODError, OODHead, wrap_with_ood
 from detector_ood.capture.adapter import adapter_for
-from detector_ood.capture.detections import views_of
-from detector_ood.files import write_whole
-from tests.adapters.case import IMAGES
-from tests.adapters.contract import assert_same_predictions
+from detector_ood.capture.views import views_of
+from detector_ood.core.files import write_whole
+from detector_ood.testing.case import IMAGES
+from detector_ood.testing.contract import assert_same_predictions
 from tests.adapters.mmdet_zoo import CONFIGS, MMDet, initialised, small_config
 
 RPN = small_config("faster_rcnn/faster-rcnn_r50_fpn_1x_coco.py").model

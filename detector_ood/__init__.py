@@ -4,27 +4,27 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from detector_ood.api.evaluate import evaluate
+    from detector_ood.api.extract import extract
+    from detector_ood.api.fit import fit_ood
+    from detector_ood.api.head import OODHead
+    from detector_ood.api.wrap import wrap_with_ood
+    from detector_ood.core.errors import OODError
     from detector_ood.data import load_dataset
-    from detector_ood.errors import OODError
-    from detector_ood.evaluation.evaluate import evaluate
-    from detector_ood.fitting.detector import fit_ood
-    from detector_ood.head.head import OODHead
-    from detector_ood.records.extract import extract
     from detector_ood.records.records import Records
-    from detector_ood.wrapping.wrap import wrap_with_ood
 
 __all__ = ["OODError", "OODHead", "Records", "evaluate", "extract", "fit_ood", "load_dataset", "wrap_with_ood"]
 
 # Names load on first use, so that `detector-ood --help` does not wait for torch.
 _MODULES = {
-    "OODError": "errors",
-    "OODHead": "head.head",
+    "OODError": "core.errors",
+    "OODHead": "api.head",
     "Records": "records.records",
-    "evaluate": "evaluation.evaluate",
-    "extract": "records.extract",
-    "fit_ood": "fitting.detector",
+    "evaluate": "api.evaluate",
+    "extract": "api.extract",
+    "fit_ood": "api.fit",
     "load_dataset": "data",
-    "wrap_with_ood": "wrapping.wrap",
+    "wrap_with_ood": "api.wrap",
 }
 
 

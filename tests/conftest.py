@@ -5,10 +5,11 @@ import pytest
 import torch
 from hypothesis import settings
 
-from tests.support import AQUARIUM, SHARED, toy_detector, write_toy_data
+from tests.support import AQUARIUM, shared_folder, toy_detector, write_toy_data
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ.setdefault("YOLO_OFFLINE", "true")
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
@@ -22,9 +23,7 @@ def seeded():
 
 @pytest.fixture(scope="session")
 def shared():
-    if not SHARED.is_dir():
-        pytest.skip("the benchmark data is not beside the checkout")
-    return SHARED
+    return shared_folder()
 
 
 @pytest.fixture(scope="session")

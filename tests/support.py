@@ -17,7 +17,8 @@ from torchvision.ops import MultiScaleRoIAlign
 from torchvision.transforms.functional import to_tensor
 
 from detector_ood.cli.main import main
-from detector_ood.recipe import load_recipe
+from detector_ood.core.recipe import load_recipe
+from detector_ood.testing.case import picture
 
 ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared"
@@ -37,17 +38,18 @@ def run(*arguments):
     return stop.value.code
 
 
+def shared_folder():
+    """The public data and trained detectors beside the checkout. In CI, their absence is a failure."""
+    if not SHARED.is_dir():
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("the benchmark data is not beside the checkout")
+    return SHARED
+
+
 def framework(module):
     """Import a framework, or skip. Where REQUIRED_FRAMEWORKS names it, as in CI, its absence is a failure."""
     if module in os.environ.get("REQUIRED_FRAMEWORKS", "").split(","):
         return importlib.import_module(module)
     return pytest.importorskip(module)
-
-
-def picture(seed, size=(96, 64)):
-    """Smooth random colours."""
-    coarse = np.random.default_rng(seed).integers(0, 256, (8, 8, 3), dtype=np.uint8)
-    return Image.fromarray(coarse).resize(size, Image.Resampling.BICUBIC)
 
 
 def blobs(count, classes=3, sizes=None, seed=0, shift=0.0):

@@ -9,8 +9,8 @@ import pytest
 
 from detector_ood import fit_ood
 from detector_ood.cli.predict import sample_photos
+from detector_ood.core.recipe import load_recipe
 from detector_ood.data import read_image
-from detector_ood.recipe import load_recipe
 from tests.support import CLASSES, ROOT, framework, run, toy_detector
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -63,7 +63,7 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
 
 
-def test_the_shipped_flow_tells_a_retina_from_an_astronaut(tmp_path):
+def test_the_shipped_head_tells_a_retina_from_an_astronaut(tmp_path):
     framework("transformers")
     photos = sample_photos()
     assert not run("predict", photos[0], photos[-1], "--out", tmp_path)

@@ -1,7 +1,7 @@
 import pytest
 
 from detector_ood import OODError
-from detector_ood.recipe import VARIANTS, load_recipe, named_recipes
+from detector_ood.core.recipe import VARIANTS, load_recipe, named_recipes
 
 
 @pytest.mark.parametrize("name", named_recipes())

@@ -1,6 +1,6 @@
 """MMDetection 3: the adapter, the config entry `with_ood`, and the metric `OpenSetMetric`."""
 
-from detector_ood.errors import require
+from detector_ood.core.errors import require
 
 require("mmdet")
 

@@ -16,11 +16,11 @@ from PIL.Image import Image
 from torch import Tensor, nn
 
 from detector_ood.capture import Adapter, Capture, Detections, Tap
-from detector_ood.capture.detections import scaled
+from detector_ood.capture.wrapped import Scorer
+from detector_ood.core.detections import Rows, scaled
+from detector_ood.core.errors import OODError
+from detector_ood.core.scores import Scores
 from detector_ood.data import Dataset
-from detector_ood.errors import OODError
-from detector_ood.head.scores import Scores
-from detector_ood.wrapping.scorer import Scorer
 
 _NO_TTA = "Test-time augmentation is not supported: a merged box has no logits of its own. Turn it off."
 
@@ -32,7 +32,7 @@ def _uses_soft_nms(config: Any) -> bool:
 
 
 def _classifiers(head: nn.Module, width: int) -> list[Any]:
-    """The head's layers that could give class logits. Tracing tells which of them did."""
+    """The detection head's layers that could give class logits. Tracing tells which of them did."""
     activated = [
         part for block in head.modules() if getattr(block, "with_activation", False) for part in block.modules()
     ]
@@ -104,21 +104,20 @@ class MMDetAdapter(Adapter):
             own = scaled(boxes, *sample.scale_factor) if rescale else boxes
             # A backbone may run twice (DetectoRS); its first pass is the one on the image.
             maps = {name: levels if name == "neck" else levels[:1] for name, levels in capture.maps(index).items()}
-            views_of_boxes = self._rows(capture, kept), maps, own, batch_inputs.shape[-2:]
-            picture = partial(self._picture, batch_inputs[index])
-            found.append(Detections(boxes, kept.scores, kept.labels, *views_of_boxes, picture, own))
+            columns = boxes, kept.scores, kept.labels, self._rows(capture, kept), maps
+            size, picture = batch_inputs.shape[-2:], partial(self._picture, batch_inputs[index])
+            found.append(Detections(*columns, input_boxes=own, input_size=size, picture=picture, picture_boxes=own))
         return output, found
 
-    def _rows(self, capture: Capture, kept: Any) -> dict[str, Tensor]:
+    def _rows(self, capture: Capture, kept: Any) -> Rows:
         call, position = capture.locate(kept.scores)
-        if not np.array_equal(capture.columns(call, position), kept.labels.cpu().numpy()):
-            raise OODError(f"{type(self.detector).__name__} is not supported: its labels are not its logits' columns.")
         if self.stage_count == 1 or not len(call):
             return capture.rows(call, position)
         if len(capture.calls) != self.stage_count:
             raise OODError(f"{type(self.detector).__name__} is not supported: its stages do not each classify once.")
         stages = [capture.rows(np.full_like(call, stage), position) for stage in range(self.stage_count)]
-        return stages[-1] | {"logits": torch.stack([stage["logits"] for stage in stages]).mean(0)}
+        stages[-1]["logits"] = torch.stack([stage["logits"] for stage in stages]).mean(0)
+        return stages[-1]
 
     def _picture(self, pixels: Tensor) -> Tensor:
         preprocessor = self.detector.data_preprocessor
@@ -164,4 +163,4 @@ class ScoredPredict:
         self.adapter, self.scorer = adapter, scorer
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.scorer().call(self.adapter, *args, **kwargs)
+        return self.adapter.scored(self.scorer(), *args, **kwargs)

@@ -7,10 +7,11 @@ from mmdet.apis import init_detector
 from mmdet.registry import MODELS
 from mmengine import Config
 
-from detector_ood.errors import OODError
-from detector_ood.files import StrPath
-from detector_ood.head.head import DEFAULT_RATE, OODHead
-from detector_ood.wrapping.scorer import Scorer
+from detector_ood.api.head import OODHead
+from detector_ood.api.scorer import HeadScorer
+from detector_ood.core.defaults import DEFAULT_RATE
+from detector_ood.core.errors import OODError
+from detector_ood.core.files import StrPath
 from detector_ood_adapters.mmdet.adapter import MMDetAdapter, ScoredPredict
 
 
@@ -19,14 +20,14 @@ class _LateScorer:
 
     def __init__(self, adapter: MMDetAdapter, head: OODHead, rate: float) -> None:
         self.adapter, self.head, self.rate = adapter, head, rate
-        self.scorer: Scorer | None = None
+        self.scorer: HeadScorer | None = None
         self.versions: list[int] = []
 
-    def __call__(self) -> Scorer:
+    def __call__(self) -> HeadScorer:
         # Loading another checkpoint, or training, counts up the version of each tensor that it changes.
         versions = [layer.weight._version for layer in self.adapter.classifiers if not layer.weight.is_inference()]
         if self.scorer is None or versions != self.versions:
-            self.scorer, self.versions = Scorer(self.adapter, self.head, self.rate), versions
+            self.scorer, self.versions = HeadScorer(self.adapter, self.head, self.rate), versions
         return self.scorer
 
 
@@ -42,7 +43,7 @@ def with_ood(detector: Any, flow: StrPath, false_alarm_rate: float = DEFAULT_RAT
 
 
 def from_config(config: StrPath, checkpoint: StrPath) -> Any:
-    """`init_detector` on the CPU, without the `with_ood` entry: its flow may be the one about to be fitted."""
+    """`init_detector` on the CPU, without the `with_ood` entry: its head may be the one about to be fitted."""
     if not Path(checkpoint).is_file():
         raise OODError(f"The checkpoint {checkpoint} does not exist. Name the detector as `config.py:checkpoint.pth`.")
     settings = Config.fromfile(config)

@@ -8,9 +8,9 @@ from mmdet.registry import DATASETS
 from mmengine import Config
 from mmengine.registry import DefaultScope
 
+from detector_ood.core.errors import OODError
 from detector_ood.data import Dataset
 from detector_ood.data.dataset import Annotation, DatasetBuilder
-from detector_ood.errors import OODError
 
 
 def annotations_of(instances: Sequence[Mapping[str, Any]], classes: Sequence[str]) -> list[Annotation]:

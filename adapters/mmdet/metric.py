@@ -8,22 +8,23 @@ import numpy as np
 from mmdet.registry import METRICS
 from mmengine.evaluator import BaseMetric
 
+from detector_ood.api.head import OODHead
+from detector_ood.core.errors import OODError
+from detector_ood.core.provenance import Provenance
 from detector_ood.data import load_dataset
 from detector_ood.data.images import image_id
-from detector_ood.errors import OODError
 from detector_ood.evaluation.metrics import Ranking, check_both_kinds
-from detector_ood.head.head import OODHead
 from detector_ood.records.matching import MIN_CONFIDENCE, Matcher, Outcome
 
 
 @METRICS.register_module()
 class OpenSetMetric(BaseMetric):
-    """AUROC and TPR of the flow and of the detector's confidence.
+    """AUROC and TPR of the head and of the detector's confidence.
 
     Args:
         ann_file: The test set's labels, in any format that `load_dataset` reads. MMDetection's own data set cannot
             serve: it drops the objects of classes that the detector does not know.
-        flow: The flow's checkpoint, to make sure that it was not fitted on the test images.
+        flow: The head's checkpoint, to make sure that it was not fitted on the test images.
     """
 
     default_prefix = "ood"
@@ -31,7 +32,8 @@ class OpenSetMetric(BaseMetric):
     def __init__(self, ann_file: str, flow: str, split: str | None = None, **options: Any) -> None:
         super().__init__(**options)
         self.dataset = load_dataset(ann_file, split)
-        OODHead.load(flow).check_unseen(np.array([image_id(sample.image_path) for sample in self.dataset]))
+        images = np.array([image_id(sample.image_path) for sample in self.dataset])
+        OODHead.load(flow).provenance.check_apart(Provenance("the test set", images=images))
         self.samples = {sample.image_path.resolve(): sample for sample in self.dataset}
 
     def process(self, data_batch: Any, data_samples: Sequence[dict[str, Any]]) -> None:

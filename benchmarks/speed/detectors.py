@@ -17,12 +17,12 @@ from benchmarks.places import AQUARIUM, RUNS, SHARED
 from benchmarks.speed.timing import compare
 from detector_ood import OODHead, Records, evaluate, extract, fit_ood, load_dataset, wrap_with_ood
 from detector_ood.capture.adapter import adapter_for
-from detector_ood.capture.detections import views_of
 from detector_ood.capture.encoder import Encoder
 from detector_ood.capture.hub import from_hub
+from detector_ood.capture.views import views_of
 from detector_ood.cli.detectors import load_detector
+from detector_ood.core.recipe import load_recipe
 from detector_ood.data import read_image
-from detector_ood.recipe import load_recipe
 from tests.adapters.test_torchvision import Torchvision
 from tests.support import blobs, toy_detector
 

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from benchmarks.speed.timing import compare, seconds
 from detector_ood import OODHead
+from detector_ood.core.recipe import load_recipe
 from detector_ood.flows import fit_flow
-from detector_ood.recipe import load_recipe
 
 
 def logits(count: int, size: int) -> tuple[Tensor, Tensor]:
@@ -31,7 +31,7 @@ def scoring() -> Iterator[str]:
     points, labels = logits(100_000, 16)
     recipe = load_recipe("paper-voc", ["training.steps=60", "training.learning_rate=0.001"])
     head = OODHead.fit({"logits": points[:8000]}, labels[:8000], recipe=recipe)
-    plain = torch.inference_mode()(head.density.flow.score)
+    plain = torch.inference_mode()(head.score.sum.views[0].terms.likelihood.flow.score)
     for count in (10, 100, 1000, 100_000):
         jobs = partial(plain, points[:count]), partial(head, {"logits": points[:count]}, labels[:count])
         gap = (jobs[0]() - jobs[1]().log_likelihood).abs().max()

@@ -14,9 +14,9 @@ from PIL import Image
 
 from benchmarks.speed.head import logits
 from detector_ood import OODHead
-from detector_ood.records.records import DetectorInfo
+from detector_ood.api.scorer import SHIPPED
+from detector_ood.core.provenance import DetectorInfo
 from detector_ood.records.store import Manifest, RecordStore
-from detector_ood.wrapping.wrap import SHIPPED
 
 _PEAK = "import atexit; atexit.register(lambda: print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0]))"
 
@@ -63,11 +63,8 @@ def startup() -> Iterator[str]:
     yield f"--help: {command('--help')}"
     [path] = SHIPPED.glob("*.safetensors")
     start = time.perf_counter()
-    head = OODHead.load(path)
-    loaded = time.perf_counter()
-    head.prepare()
-    yield f"the DETR flow ({path.stat().st_size / 1e6:.1f} MB) loads in {loaded - start:.3f} s"
-    yield f"its fast form takes {time.perf_counter() - loaded:.3f} s more"
+    OODHead.load(path)
+    yield f"DETR's head ({path.stat().st_size / 1e6:.1f} MB) loads in {time.perf_counter() - start:.3f} s"
 
 
 def evaluation() -> Iterator[str]:

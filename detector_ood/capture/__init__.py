@@ -5,6 +5,6 @@ This is all that an adapter needs.
 
 from detector_ood.capture.adapter import Adapter
 from detector_ood.capture.capture import Capture, Tap
-from detector_ood.capture.detections import Detections
+from detector_ood.core.detections import Detections
 
 __all__ = ["Adapter", "Capture", "Detections", "Tap"]

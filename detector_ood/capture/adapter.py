@@ -4,20 +4,19 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Sequence
 from functools import cached_property
 from importlib.metadata import entry_points
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from PIL.Image import Image
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from detector_ood.capture.detections import Detections
+from detector_ood.capture.wrapped import Scorer, WrappedDetector
+from detector_ood.core.detections import Detections, Rows
+from detector_ood.core.errors import OODError, listing
+from detector_ood.core.scores import Scores
+from detector_ood.core.views import Source, from_source
 from detector_ood.data import Dataset
-from detector_ood.errors import OODError, listing
-
-if TYPE_CHECKING:
-    from detector_ood.head.scores import Scores
-    from detector_ood.wrapping.scorer import Scorer
 
 ENTRY_POINT_GROUP = "detector_ood.adapters"
 
@@ -38,7 +37,7 @@ class Adapter(ABC):
         """Call the detector with its own arguments. Returns its untouched output, and each image's boxes."""
 
     @abstractmethod
-    def attach(self, output: Any, scores: Sequence["Scores"]) -> Any:
+    def attach(self, output: Any, scores: Sequence[Scores]) -> Any:
         """`output` with each image's three fields added."""
 
     @abstractmethod
@@ -50,11 +49,33 @@ class Adapter(ABC):
         """The range of logits that are classes, and not background or objectness. It ends at the last label."""
         return 0, self.label_count
 
-    def wrap(self, scorer: "Scorer") -> Any:
+    def wrap(self, scorer: Scorer) -> Any:
         """What `wrap_with_ood` returns."""
-        from detector_ood.wrapping.module import WrappedDetector
-
         return WrappedDetector(self, scorer)
+
+    def scored(self, scorer: Scorer, /, *args: Any, **kwargs: Any) -> Any:
+        """The detector's output for these arguments, with the three fields."""
+        self.check_eval_mode()
+        output, found = self.run(scorer.views, *args, **kwargs)
+        return self.attach(output, scorer(self.checked(found)))
+
+    def checked(self, found: list[Detections]) -> list[Detections]:
+        """`found`, once it is sure that no box's score was traced to the logit of another class than its own."""
+        start, stop = self.class_columns
+        for each in found:
+            if isinstance(each.rows, Rows) and len(each):
+                columns, own = each.rows.columns, each.labels.cpu().numpy() + stop - self.label_count
+                if ((start <= columns) & (columns < stop) & (columns != own)).any():
+                    raise OODError(
+                        f"{type(self.detector).__name__} is not supported: its labels are not its logits' columns. "
+                        "Its post-processing may relabel boxes, or the adapter's `class_columns` may be wrong."
+                    )
+        return found
+
+    @property
+    def all_views(self) -> list[str]:
+        """The architecture's views, and those that need only boxes and pixels."""
+        return list(dict.fromkeys([*self.views, *from_source(Source.BOX), *from_source(Source.PICTURE)]))
 
     def weights(self) -> Iterable[Tensor]:
         """The tensors that tell this detector from another."""

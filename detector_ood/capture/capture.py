@@ -11,8 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from detector_ood.capture.hooks import Listener, listening
-from detector_ood.capture.trace import LOST, Trace
-from detector_ood.errors import OODError
+from detector_ood.capture.lookups import LOST
+from detector_ood.capture.trace import Trace
+from detector_ood.core.detections import Rows
+from detector_ood.core.errors import OODError
+from detector_ood.core.views import Source, view
 
 
 class Tap(NamedTuple):
@@ -40,7 +43,7 @@ class Capture:
         self.tapped: dict[str, list[Any]] = defaultdict(list)
         self.calls: list[tuple[Tensor | None, Tensor]] = []
         self._classifiers = classifiers
-        self._taps = [(name, tap) for name, tap in taps if name in views or name not in ("neck", "backbone", "mid")]
+        self._taps = [(name, tap) for name, tap in taps if name in views or view(name).source is not Source.MAP]
         self._first_ids = [0]
 
     @contextmanager
@@ -86,13 +89,13 @@ class Capture:
         call = starts.searchsorted(ids, side="right") - 1
         return call, ids - starts[call]
 
-    def columns(self, call: np.ndarray, position: np.ndarray) -> np.ndarray:
+    def _columns(self, call: np.ndarray, position: np.ndarray) -> np.ndarray:
         """Which of its candidate's logits each of `locate`'s positions is."""
         is_dense = isinstance(self._classifiers[0], nn.Conv2d)
         cells = np.array([logits.shape[2:].numel() if is_dense else 1 for _, logits in self.calls], dtype=int)
         return position // cells[call] % self.width
 
-    def rows(self, call: np.ndarray, position: np.ndarray) -> dict[str, Tensor]:
+    def rows(self, call: np.ndarray, position: np.ndarray) -> Rows:
         """The `logits` and `head` views of the candidates at `locate`'s positions."""
         device = self.calls[0][1].device if self.calls else None
         views = {"logits": torch.zeros(len(call), self.width, device=device)}
@@ -112,7 +115,7 @@ class Capture:
             views["logits"][boxes] = own_logits.detach().float()
             if own_features is not None:
                 views["head"][boxes, : own_features.shape[1]] = own_features.detach().float()
-        return views
+        return Rows(views, self._columns(call, position))
 
 
 def _input_width(classifier: Any) -> int:

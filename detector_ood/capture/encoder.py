@@ -9,15 +9,15 @@ from torch import Tensor
 from torchvision.ops import roi_align
 
 from detector_ood.capture.hub import cached_commit, from_hub
-from detector_ood.recipe import EncoderSpec
+from detector_ood.core.recipe import EncoderSpec
 
 CROPS_PER_BATCH = 32
 
 
 def _has_fast_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+        return torch.cuda.get_device_capability(device)[0] >= 8
+    return device.type == "cpu" and getattr(torch.cpu, "_is_avx512_bf16_supported", bool)()  # from torch 2.4
 
 
 class Encoder:

@@ -4,7 +4,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from detector_ood.errors import OODError, require
+from detector_ood.core.errors import OODError, require
 
 
 def from_hub(auto_class: str, name: str, revision: str | None = None) -> Any:

@@ -11,7 +11,7 @@ import torch
 
 from detector_ood.capture.adapter import adapter_for
 from detector_ood.capture.hub import from_hub
-from detector_ood.errors import OODError, require
+from detector_ood.core.errors import OODError, require
 
 
 def load_detector(spec: str, device: str | None = None) -> tuple[Any, Sequence[str] | None]:

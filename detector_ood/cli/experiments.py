@@ -22,8 +22,9 @@ from detector_ood.cli.options import (
     pairs,
     show,
 )
-from detector_ood.errors import OODError, require
-from detector_ood.files import check_writable, refuse_overwriting, write_whole
+from detector_ood.core.defaults import DEFAULT_RATE
+from detector_ood.core.errors import OODError, require
+from detector_ood.core.files import check_writable, refuse_overwriting, write_whole
 
 TrainRecords = Annotated[Path, Argument(help="Records to fit on.")]
 Folder = Annotated[Path, Option("--out", "-o", help="The folder to write to.")]
@@ -31,7 +32,7 @@ Folder = Annotated[Path, Option("--out", "-o", help="The folder to write to.")]
 
 def evaluate(
     data: Data,
-    flow: Annotated[Path | None, Option(help="A fitted flow to evaluate.")] = None,
+    flow: Annotated[Path | None, Option(help="A fitted head to evaluate.")] = None,
     detector: Detector = None,
     split: Split = None,
     methods: Annotated[str, Option(help="What to compare with, with commas between, or `all`.")] = "softmax",
@@ -45,17 +46,18 @@ def evaluate(
     ensemble: Annotated[list[Path] | None, Option(help="Another detector's records of the test images.")] = None,
     json: Annotated[Path | None, Option(help="Write all figures to this file.")] = None,
     html: Annotated[Path | None, Option(help="Write a report with plots and crops to this file.")] = None,
-    false_alarm_rate: Rate = 0.05,
+    false_alarm_rate: Rate = DEFAULT_RATE,
     class_names: ClassNames = None,
     rename: Rename = None,
     device: Device = None,
 ) -> None:
     """Measure how well methods tell correct boxes from unknown ones (split: test)."""
+    from detector_ood.api.evaluate import evaluate, views_needed
+    from detector_ood.api.head import OODHead
+    from detector_ood.api.sources import TRAIN_SPLITS
     from detector_ood.cli.sources import Sources
-    from detector_ood.evaluation.evaluate import evaluate, views_needed
-    from detector_ood.fitting.detector import TRAIN_SPLITS
-    from detector_ood.head.head import OODHead
-    from detector_ood.recipe import load_recipe
+    from detector_ood.core.recipe import load_recipe
+    from detector_ood.core.views import Source, from_source
     from detector_ood.records.records import Records
 
     check_output(json, ".json")
@@ -68,12 +70,12 @@ def evaluate(
     head, names = OODHead.load(flow) if flow else None, comma_list(methods)
     sources, variants = Sources(detector, class_names, rename, device), load_recipe(recipe, settings or ())
     views = views_needed(head, names, variants, fitted=train is not None)
-    encoder = head.info.recipe.encoder if head and "encoder" in head.info.view_sizes else None
+    encoder = head.provenance.encoder if head else None
     if head:
-        head.check_rate(false_alarm_rate)
+        head.score.calibration.check_rate(false_alarm_rate)
         sources.settled_names = head.info.class_names if head.info.detector else None
     if head and detector:
-        head.check_detector(sources.fingerprint)
+        head.provenance.check_weights(sources.fingerprint)
 
     def later(
         path: Path | None, split: str | None, preferred: Sequence[str], strange: bool = False
@@ -81,7 +83,7 @@ def evaluate(
         if path is None:
             return lambda: None
         # "all" takes the encoder's view from records that have it, but does not start a second network unasked.
-        wanted = {*views, "encoder"} if "all" in names and sources.are_records(path) else views
+        wanted = {*views, *from_source(Source.PICTURE)} if "all" in names and sources.are_records(path) else views
         return sources.later(path, split, preferred, wanted, encoder, strange)
 
     test, fitting = later(data, split, ("test", "val")), later(train, None, TRAIN_SPLITS)
@@ -164,8 +166,8 @@ def tsne(
 ) -> None:
     """Draw t-SNE of the logits and of the flows' latents."""
     _prepare_for_plots(out)
+    from detector_ood.core.recipe import load_recipe
     from detector_ood.paper.latents import tsne_figure
-    from detector_ood.recipe import load_recipe
     from detector_ood.records.records import Records
 
     chosen = load_recipe(recipe)
@@ -187,8 +189,8 @@ def ablate(
 ) -> None:
     """Vary one setting at a time, against AUROC, size and time."""
     _prepare_for_plots(out)
+    from detector_ood.core.recipe import load_recipe
     from detector_ood.paper.ablation import SWEEPS, ablation_table
-    from detector_ood.recipe import load_recipe
     from detector_ood.records.records import Records
 
     sweeps = {key: comma_list(values) for key, values in pairs(vary).items()} if vary else SWEEPS

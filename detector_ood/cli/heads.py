@@ -1,4 +1,4 @@
-"""The commands that make, change and show a flow."""
+"""The commands that make, change and show a head."""
 
 from pathlib import Path
 from typing import Annotated
@@ -11,7 +11,7 @@ from detector_ood.cli.options import (
     Data,
     Detector,
     Device,
-    Flow,
+    Head,
     Rate,
     RecipeName,
     Rename,
@@ -20,7 +20,8 @@ from detector_ood.cli.options import (
     check_output,
     show,
 )
-from detector_ood.files import refuse_overwriting
+from detector_ood.core.defaults import DEFAULT_RATE
+from detector_ood.core.files import refuse_overwriting
 
 Checkpoint = Annotated[Path, Option("--out", "-o", help="The checkpoint to write.")]
 
@@ -41,12 +42,13 @@ def fit(
     batch_size: BatchSize = 1,
     device: Device = None,
 ) -> None:
-    """Fit a flow on a detector's familiar boxes (split: train)."""
+    """Fit a head on a detector's familiar boxes (split: train)."""
+    from detector_ood.api.fit import fit_ood
+    from detector_ood.api.sources import TRAIN_SPLITS
     from detector_ood.cli.sources import Sources
-    from detector_ood.fitting.detector import TRAIN_SPLITS, fit_ood
-    from detector_ood.head.checkpoint import check_replaceable
-    from detector_ood.recipe import load_recipe
+    from detector_ood.core.recipe import load_recipe
     from detector_ood.reports.tables import head_tables
+    from detector_ood.score.checkpoint import check_replaceable
 
     check_output(out, ".safetensors")
     check_replaceable(out)
@@ -61,12 +63,12 @@ def fit(
             sources.adapter, dataset, None, names, chosen, unknowns=examples, seed=seed, batch_size=batch_size
         )
     head.save(out)
-    show(*head_tables(head))
-    print(f"\nThe flow is in {out}")
+    show(*head_tables(head.info, head.score))
+    print(f"\nThe head is in {out}")
 
 
 def calibrate(
-    flow: Flow,
+    checkpoint: Head,
     data: Data,
     out: Checkpoint,
     detector: Detector = None,
@@ -74,30 +76,30 @@ def calibrate(
     rename: Rename = None,
     device: Device = None,
 ) -> None:
-    """Reset a flow's false-alarm rate from familiar images of a new site."""
+    """Reset a head's false-alarm rate from familiar images of a new site."""
+    from detector_ood.api.head import OODHead
     from detector_ood.cli.sources import Sources
-    from detector_ood.head.checkpoint import check_replaceable
-    from detector_ood.head.head import OODHead
     from detector_ood.reports.tables import head_tables
+    from detector_ood.score.checkpoint import check_replaceable
 
     check_output(out, ".safetensors")
-    refuse_overwriting([out], [flow])
+    refuse_overwriting([out], [checkpoint])
     check_replaceable(out)
-    head, sources = OODHead.load(flow), Sources(detector, None, rename, device)
+    head, sources = OODHead.load(checkpoint), Sources(detector, None, rename, device)
     if sources.are_records(data, split):
         head.calibrate(data)
     else:
         dataset = sources.dataset(data, split, ("val",))
         head.calibrate(sources.adapter, dataset)
     head.save(out)
-    show(*head_tables(head))
-    print(f"\nThe flow is in {out}")
+    show(*head_tables(head.info, head.score))
+    print(f"\nThe head is in {out}")
 
 
-def info(path: Annotated[Path, Argument(help="A flow's checkpoint, or a folder of records.")]) -> None:
-    """Show what a flow or a folder of records holds."""
-    from detector_ood.errors import printable
-    from detector_ood.head.head import OODHead
+def info(path: Annotated[Path, Argument(help="A head's checkpoint, or a folder of records.")]) -> None:
+    """Show what a head or a folder of records holds."""
+    from detector_ood.api.head import OODHead
+    from detector_ood.core.errors import printable
     from detector_ood.records.store import RecordStore
     from detector_ood.reports.tables import head_tables
 
@@ -105,20 +107,21 @@ def info(path: Annotated[Path, Argument(help="A flow's checkpoint, or a folder o
         store = RecordStore.open(path)
         print(printable(f"Records of {store.manifest.detector.name}: {store.summary()}."))
     else:
-        show(*head_tables(OODHead.load(path)))
+        head = OODHead.load(path)
+        show(*head_tables(head.info, head.score))
 
 
 def export(
-    flow: Flow,
+    checkpoint: Head,
     out: Annotated[Path, Option("--out", "-o", help="The ONNX file to write.")] = Path("flow.onnx"),
-    false_alarm_rate: Rate = 0.05,
+    false_alarm_rate: Rate = DEFAULT_RATE,
 ) -> None:
-    """Write a flow and its calibration as one ONNX file."""
-    from detector_ood.head.head import OODHead
+    """Write a head and its calibration as one ONNX file."""
+    from detector_ood.api.head import OODHead
 
     check_output(out, ".onnx")
-    refuse_overwriting([out], [flow])
-    head = OODHead.load(flow)
+    refuse_overwriting([out], [checkpoint])
+    head = OODHead.load(checkpoint)
     head.export_onnx(out, false_alarm_rate)
     inputs = ", ".join(f"{name} (N, {size})" for name, size in head.info.view_sizes.items())
     print(f"Wrote {out}. Its inputs: {inputs}, labels (N).")

@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from detector_ood.cli.options import DETECTOR_HELP, BatchSize, ClassNames, Device, Rate, Rename, Split, comma_list
+from detector_ood.core.defaults import DEFAULT_RATE
 
 DEMO_DETECTOR = "facebook/detr-resnet-50"
 
@@ -13,12 +14,12 @@ DEMO_DETECTOR = "facebook/detr-resnet-50"
 def predict(
     images: Annotated[list[Path] | None, Argument(help="Images or folders. Default: a few sample photos.")] = None,
     detector: Annotated[str, Option("--detector", "-d", help=DETECTOR_HELP)] = DEMO_DETECTOR,
-    flow: Annotated[Path | None, Option(help="A flow's checkpoint. One for DETR ships with the package.")] = None,
+    flow: Annotated[Path | None, Option(help="A head's checkpoint. One for DETR ships with the package.")] = None,
     out: Annotated[Path, Option("--out", "-o", help="The folder for pictures and predictions.json.")] = Path(
         "runs/predict"
     ),
     min_confidence: Annotated[float, Option(min=0, max=1, help="Leave out weaker boxes.")] = 0.5,
-    false_alarm_rate: Rate = 0.05,
+    false_alarm_rate: Rate = DEFAULT_RATE,
     device: Device = None,
 ) -> None:
     """Mark each box of some photos familiar or unknown."""
@@ -46,9 +47,9 @@ def extract(
 
     Run it again to resume. Under torchrun, the processes share the work.
     """
+    from detector_ood.api.extract import Extraction
     from detector_ood.cli.sources import Sources
-    from detector_ood.recipe import load_recipe
-    from detector_ood.records.extract import Extraction
+    from detector_ood.core.recipe import load_recipe
 
     sources, chosen = Sources(detector, class_names, rename, device), load_recipe(recipe) if recipe else None
     dataset = sources.dataset(data, split)

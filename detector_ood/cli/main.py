@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 import typer
 
 from detector_ood.cli import experiments, heads, inference
-from detector_ood.errors import OODError, printable
+from detector_ood.core.errors import OODError, printable
 
 app = typer.Typer(
     help="For every box of an object detector: has the detector seen such a thing before?",

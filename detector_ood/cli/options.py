@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from detector_ood.errors import OODError
+from detector_ood.core.errors import OODError
 
 if TYPE_CHECKING:
     from detector_ood.reports.tables import Table
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 DETECTOR_HELP = "A Hugging Face name, file.py:function, or MMDetection's config.py:checkpoint.pth."
 Detector = Annotated[str | None, Option("--detector", "-d", help=f"{DETECTOR_HELP} Not needed with records.")]
 Data = Annotated[Path, Argument(help="A data set (COCO, VOC, YOLO, or plain images), or a folder of records.")]
-Flow = Annotated[Path, Argument(help="A flow's checkpoint.")]
+Head = Annotated[Path, Argument(help="A head's checkpoint.")]
 Split = Annotated[str | None, Option(help="Which split of the data set to read.")]
 ClassNames = Annotated[
     str | None,
@@ -46,7 +46,7 @@ def show(*tables: "Table") -> None:
 
 def check_output(path: Path | None, *suffixes: str) -> None:
     """Refuse, before the work and not after it, an output that cannot be written or whose name suggests a slip."""
-    from detector_ood.files import check_writable
+    from detector_ood.core.files import check_writable
 
     if path is not None:
         if path.suffix.lower() not in suffixes:

@@ -8,14 +8,13 @@ import msgspec
 import torch
 from PIL.Image import Image
 
+from detector_ood.api.scorer import HeadScorer
 from detector_ood.capture.adapter import Adapter, adapter_for
 from detector_ood.cli.detectors import load_detector
+from detector_ood.core.errors import OODError, printable, require
+from detector_ood.core.files import check_writable, refuse_overwriting, write_whole
 from detector_ood.data.images import checked_image_id, files_below, is_image, read_image
-from detector_ood.errors import OODError, printable, require
-from detector_ood.files import check_writable, refuse_overwriting, write_whole
 from detector_ood.reports.pictures import Box, annotated, as_jpeg
-from detector_ood.wrapping.scorer import Scorer
-from detector_ood.wrapping.wrap import head_for
 
 # In the public domain or CC0, and part of scikit-image's wheel.
 _SAMPLES = ("astronaut.png", "chelsea.png", "coffee.png", "retina.jpg")
@@ -51,8 +50,8 @@ def _picture_names(files: Sequence[Path]) -> list[str]:
 
 
 @torch.no_grad()
-def _boxes(adapter: Adapter, scorer: Scorer, image: Image, min_confidence: float) -> list[Box]:
-    [found] = adapter.detect([image], scorer.views, min_confidence)
+def _boxes(adapter: Adapter, scorer: HeadScorer, image: Image, min_confidence: float) -> list[Box]:
+    [found] = adapter.checked(adapter.detect([image], scorer.views, min_confidence))
     found = found[found.scores >= min_confidence]
     [scores] = scorer([found])
     names = scorer.head.info.class_names if scorer.head.info.detector else adapter.class_names or ()
@@ -89,7 +88,7 @@ def predict_files(
         checked_image_id(file)
     adapter = adapter_for(load_detector(detector, device)[0])
     adapter.check_eval_mode()
-    scorer, results = Scorer(adapter, head_for(adapter, flow), rate), []
+    scorer, results = HeadScorer(adapter, flow, rate), []
     for file, picture in zip(files, pictures, strict=True):
         image = read_image(file)
         boxes = _boxes(adapter, scorer, image, min_confidence)

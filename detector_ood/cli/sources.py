@@ -5,14 +5,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from detector_ood.api.extract import extract
 from detector_ood.capture.adapter import Adapter, adapter_for
-from detector_ood.capture.fingerprint import fingerprint
 from detector_ood.cli.detectors import load_detector
 from detector_ood.cli.options import comma_list, pairs
+from detector_ood.core.errors import OODError
+from detector_ood.core.fingerprint import fingerprint
+from detector_ood.core.recipe import EncoderSpec
 from detector_ood.data.load import open_dataset
-from detector_ood.errors import OODError
-from detector_ood.recipe import EncoderSpec
-from detector_ood.records.extract import extract
 from detector_ood.records.records import Records
 from detector_ood.records.store import RecordStore, is_store
 
@@ -26,7 +26,7 @@ class Sources:
         self._detector, self._device = detector, device
         self._class_names = comma_list(class_names) if class_names else None
         self._rename = pairs(rename or [])
-        self.settled_names: Sequence[str] | None = None  # those of a flow or of records, which new records must share
+        self.settled_names: Sequence[str] | None = None  # those of a head or of records, which new records must share
 
     @cached_property
     def _loaded(self) -> tuple[Adapter, Sequence[str] | None]:
@@ -56,11 +56,12 @@ class Sources:
         """Whether `path` holds records, which must then fit the other arguments."""
         if not is_store(path):
             return False
-        made_by = RecordStore.open(path).manifest.detector
+        store = RecordStore.open(path)
+        made_by = store.manifest.detector
         if split or self._rename or self._class_names not in (None, made_by.class_names):
             raise OODError(f"{path} holds records, whose split and class names are settled. Give those to `extract`.")
-        if self._detector and (reason := made_by.difference(self.fingerprint)):
-            raise OODError(f"The records in {path} were not made with this detector: {reason}. Extract them anew.")
+        if self._detector:
+            store.provenance.check_weights(self.fingerprint)
         self.settled_names = made_by.class_names
         return True
 

@@ -7,10 +7,10 @@ from typing import TypeVar
 
 import msgspec
 
+from detector_ood.core.errors import OODError
+from detector_ood.core.files import MIB, read_text
 from detector_ood.data.dataset import Annotation, DatasetBuilder
 from detector_ood.data.locate import ImageFinder, MissingImagesError
-from detector_ood.errors import OODError
-from detector_ood.files import MIB, read_text
 
 MAX_JSON_BYTES = 2048 * MIB
 

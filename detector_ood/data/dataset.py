@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, overload
 
 import numpy as np
 
+from detector_ood.core.errors import OODError, listing
 from detector_ood.data.images import upright_size
-from detector_ood.errors import OODError, listing
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ import numpy as np
 import xxhash
 from PIL import ExifTags, Image, ImageOps
 
-from detector_ood.errors import OODError
-from detector_ood.files import StrPath
+from detector_ood.core.errors import OODError
+from detector_ood.core.files import StrPath
 
 IMAGE_SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff", ".ppm", ".pgm", ".gif", ".avif"}
 MAX_PIXELS = 170_000_000

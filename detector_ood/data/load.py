@@ -7,12 +7,12 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+from detector_ood.core.errors import OODError, listing
+from detector_ood.core.files import StrPath
 from detector_ood.data import coco, voc, yolo
 from detector_ood.data.dataset import Dataset, DatasetBuilder
 from detector_ood.data.images import files_below, is_image
 from detector_ood.data.locate import MissingImagesError
-from detector_ood.errors import OODError, listing
-from detector_ood.files import StrPath
 
 log = logging.getLogger(__name__)
 

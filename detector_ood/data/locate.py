@@ -10,8 +10,8 @@ from operator import eq
 from pathlib import Path, PureWindowsPath
 from urllib.parse import unquote
 
+from detector_ood.core.errors import OODError, listing
 from detector_ood.data.images import files_below, is_image
-from detector_ood.errors import OODError, listing
 
 
 def folded(name: str) -> str:

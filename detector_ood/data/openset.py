@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from detector_ood.core.errors import OODError, listing
+from detector_ood.core.files import StrPath, write_whole
 from detector_ood.data.dataset import Dataset, Sample, name_key
 from detector_ood.data.images import upright_size
-from detector_ood.errors import OODError, listing
-from detector_ood.files import StrPath, write_whole
 
 # fmt: off
 PROTOCOLS = {

@@ -3,15 +3,14 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
-from xml.etree.ElementTree import Element, ParseError
+from xml.etree.ElementTree import Element, TreeBuilder
+from xml.parsers.expat import ExpatError, ParserCreate
 
-from defusedxml import ElementTree
-
+from detector_ood.core.errors import OODError
+from detector_ood.core.files import MIB, check_size, read_lines
 from detector_ood.data.dataset import Annotation, DatasetBuilder
 from detector_ood.data.images import files_below, is_image
 from detector_ood.data.locate import ImageFinder, MissingImagesError, folded
-from detector_ood.errors import OODError
-from detector_ood.files import MIB, check_size, read_lines
 
 MAX_XML_BYTES = 16 * MIB
 
@@ -40,15 +39,26 @@ def parse_object(element: Element, where: str) -> Annotation:
     return Annotation(where, name, box, difficult=_text(element, "difficult").lower() in ("1", "1.0", "true"))
 
 
+def _tree(content: bytes) -> Element:
+    def refuse(*declaration: object) -> None:
+        raise ValueError("it declares an entity, which could expand without bound")
+
+    builder, parser = TreeBuilder(), ParserCreate()
+    parser.StartElementHandler, parser.EndElementHandler = builder.start, builder.end
+    parser.CharacterDataHandler, parser.EntityDeclHandler = builder.data, refuse
+    parser.Parse(content, True)
+    return builder.close()
+
+
 def _parse(path: Path) -> tuple[str, tuple[float, float], list[Annotation]]:
     check_size(path, MAX_XML_BYTES)
     try:
-        root = ElementTree.fromstring(path.read_bytes())
+        root = _tree(path.read_bytes())
         if root.tag != "annotation":
             raise ValueError(f"its root is <{root.tag}>, not <annotation>. Export as Pascal VOC, COCO or YOLO")
         size = _number(root, "size/width", "0"), _number(root, "size/height", "0")
         objects = [parse_object(each, f"object {n}") for n, each in enumerate(root.iterfind("object"), 1)]
-    except (ParseError, ValueError, LookupError) as error:
+    except (ExpatError, ValueError, LookupError) as error:
         raise OODError(f"{path} is not a valid Pascal VOC file: {error}.") from error
     return _text(root, "filename"), size, objects
 

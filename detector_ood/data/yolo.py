@@ -6,11 +6,11 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from detector_ood.core.errors import OODError, listing
+from detector_ood.core.files import MIB, read_lines, read_text, read_yaml
 from detector_ood.data.dataset import Annotation, DatasetBuilder
 from detector_ood.data.images import files_below, is_image
 from detector_ood.data.locate import ImageFinder, MissingImagesError, folded, relocate
-from detector_ood.errors import OODError, listing
-from detector_ood.files import MIB, read_lines, read_text, read_yaml
 
 MAX_LABEL_BYTES = 16 * MIB
 _SPLIT_KEYS = ("train", "val", "valid", "validation", "test")

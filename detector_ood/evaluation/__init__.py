@@ -1,1 +1,1 @@
-"""How well scores separate correct from unknown detections: the flows, the baselines, and the paper's experiments."""
+"""How well scores separate correct from unknown detections: metrics and baselines."""

@@ -1,4 +1,4 @@
-"""The methods that flows are compared with. Each maps (familiar training boxes, test boxes, seed) to test scores.
+"""The methods that heads are compared with. Each maps (familiar training boxes, test boxes, seed) to test scores.
 
 Higher is more familiar, for all of them.
 """
@@ -8,11 +8,10 @@ from collections.abc import Callable
 
 import numpy as np
 import torch
-from sklearn.exceptions import ConvergenceWarning
-from sklearn.mixture import GaussianMixture
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from detector_ood.core.errors import require
 from detector_ood.records.records import Records
 
 Baseline = Callable[[Records, Records, int], np.ndarray]
@@ -80,12 +79,13 @@ def relative_mahalanobis(train: Records, test: Records, seed: int) -> np.ndarray
 def gmmdet(train: Records, test: Records, seed: int) -> np.ndarray:
     """The best class's likelihood under a full-covariance mixture (Miller et al., 2021), its size chosen by BIC."""
     points, scores = train.views["logits"].double().numpy(), []
+    mixture_of = require("sklearn.mixture", "scikit-learn").GaussianMixture
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore", ConvergenceWarning)
+        warnings.simplefilter("ignore", require("sklearn.exceptions").ConvergenceWarning)
         for label in np.flatnonzero(np.bincount(train.labels) > 1):
             own = points[train.labels == label]
             sizes = [size for size in _COMPONENTS if size * own.shape[1] < len(own)] or [1]
-            mixtures = [GaussianMixture(size, reg_covar=1e-4, random_state=seed).fit(own) for size in sizes]
+            mixtures = [mixture_of(size, reg_covar=1e-4, random_state=seed).fit(own) for size in sizes]
             best = mixtures[int(np.argmin([mixture.bic(own) for mixture in mixtures]))]
             scores.append(best.score_samples(test.views["logits"].double().numpy()))
     return np.max(scores, axis=0)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from detector_ood.errors import OODError
+from detector_ood.core.errors import OODError
 
 FPRS = (5, 10, 20)
 

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from detector_ood.core.flow_spec import FlowSpec
 from detector_ood.flows.blocks import mlp
-from detector_ood.flows.spec import FlowSpec
 
 _DRAWS = 8192
 

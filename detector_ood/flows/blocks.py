@@ -4,7 +4,7 @@ import torch
 from normflows import flows
 from torch import Tensor, nn
 
-from detector_ood.flows.spec import FlowSpec
+from detector_ood.core.flow_spec import FlowSpec
 
 MAX_LOG_SCALE = 2.0
 

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from detector_ood.core.flow_spec import FlowSpec
 from detector_ood.flows.bases import log_normal, make_base
 from detector_ood.flows.blocks import Whitening, block
-from detector_ood.flows.spec import FlowSpec
 
 
 class Flow(nn.Module):

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,77 +10,107 @@ from normflows import flows
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from detector_ood.flows.bases import Resampled
+from detector_ood.flows.bases import Mixture, Resampled
 from detector_ood.flows.blocks import MAX_LOG_SCALE
 from detector_ood.flows.flow import Flow
 
-Function = Callable[[Tensor], Tensor]
-Weights = list[tuple[Tensor, Tensor]]
+Affine = tuple[Tensor, Tensor]  # a weight and a bias
 
 
-def _merged(layers: list[Any], size: int) -> tuple[tuple[Tensor, Tensor], float]:
-    """A run of affine layers as one weight and bias, read off from where it sends the origin and the axes."""
+def _merged(layers: Sequence[Any], size: int) -> tuple[Affine, float]:
+    """A run of affine layers as one, read off from where it sends the origin and the axes, and its `log|det J|`."""
     points, log_det = torch.cat([torch.zeros(1, size), torch.eye(size)]).double(), 0.0
     for layer in layers:
         points, step = copy.deepcopy(layer).double().inverse(points)
         log_det += step.mean().item()
-    return ((points[1:] - points[0]).T.float().contiguous(), points[0].float()), log_det
+    return ((points[1:] - points[0]).T.float(), points[0].float()), log_det
 
 
-def _weights(net: nn.Sequential) -> Weights:
-    return [(layer.weight, layer.bias) for layer in net if isinstance(layer, nn.Linear)]
+def _linear_layers(net: nn.Sequential) -> list[Affine]:
+    return [(layer.weight.detach(), layer.bias.detach()) for layer in net if isinstance(layer, nn.Linear)]
 
 
-def _mlp(x: Tensor, weights: Weights) -> Tensor:
-    for weight, bias in weights[:-1]:
-        x = linear(x, weight, bias).relu()
-    return linear(x, *weights[-1])
+class _Folded(nn.Module):
+    """Holds derived tensors, which stay out of checkpoints."""
+
+    def __init__(self, layers: Sequence[Affine]) -> None:
+        super().__init__()
+        for index, (weight, bias) in enumerate(layers):
+            self.register_buffer(f"weight{index}", weight.contiguous(), persistent=False)
+            self.register_buffer(f"bias{index}", bias.contiguous(), persistent=False)
+
+    def layers(self) -> list[Affine]:
+        tensors: Any = iter(self._buffers.values())
+        return list(zip(tensors, tensors, strict=True))
 
 
-def _folded_base(flow: Flow) -> Function:
-    """`log sum_y p(z|y)`."""
-    base = flow.base
-    if not isinstance(base, Resampled):
+def _mlp(x: Tensor, layers: Sequence[Affine]) -> Tensor:
+    for layer in layers[:-1]:
+        x = linear(x, *layer).relu_()
+    return linear(x, *layers[-1])
+
+
+class _Coupling(_Folded):
+    """An affine map, then a coupling. Gives the new point and the log-scales."""
+
+    def forward(self, u: Tensor) -> tuple[Tensor, Tensor]:
+        affine, *conditioner = self.layers()
+        size = len(affine[1])
+        kept, moved = linear(u, *affine).split_with_sizes([size - size // 2, size // 2], 1)
+        shift, raw = _mlp(kept, conditioner).split_with_sizes([size // 2] * 2, 1)
+        log_scale = -MAX_LOG_SCALE * raw.tanh()
+        return torch.cat([kept, (moved - shift) * log_scale.exp()], 1), log_scale
+
+
+class _MixtureBase(_Folded):
+    def __init__(self, affine: Affine, base: Mixture, log_det: float) -> None:
         squares, slopes, constant = base.quadratic_form()
-        return lambda z: (linear(z * z, squares) + linear(z, slopes, constant)).logsumexp(1)
-    *hidden, (weight, bias) = _weights(base.acceptance)
-    log_gain, log_alpha = base.log_weights(base.z)
-    negated, gain = [*hidden, (-weight, -bias)], log_gain.exp()[None]
-    floor = log_alpha.exp().sum()[None].clamp(min=1e-37)
-    constant_term = -0.5 * flow.size * math.log(2 * math.pi)
+        super().__init__([affine, (torch.cat([squares, slopes], 1), constant + log_det)])
 
-    def log_density(z: Tensor) -> Tensor:
-        accepted = (_mlp(z, negated).exp() + 1).reciprocal()  # ONNX Runtime's own sigmoid is coarse near zero
-        return linear(accepted, gain, floor).log().sum(1) + (z * z).sum(1) * -0.5 + constant_term
-
-    return log_density
+    def forward(self, u: Tensor) -> Tensor:
+        affine, quadratic = self.layers()
+        z = linear(u, *affine)
+        return linear(torch.cat([z * z, z], 1), *quadratic).logsumexp(1)
 
 
-@torch.no_grad()
-def fold(flow: Flow) -> Function:
-    """`flow.score` with affine layers merged and constants precomputed. Splines have no such form."""
-    if flow.spec.architecture == "nsf":
-        return lambda u: flow.score(u) if len(u) else u.sum(1)  # normflows cannot reshape no rows
-    run: list[Any] = []
-    couplings, affines, constant = [], [], 0.0
-    for layer in [*flow.layers, None]:
-        if layer is None or isinstance(layer, flows.AffineCouplingBlock):
-            affine, log_det = _merged(run, flow.size)
-            affines.append(affine)
-            run, constant = [], constant + log_det
-            couplings += [_weights(layer.flows[1].param_map.net)] if layer else []
-        else:
-            run.append(layer)
-    base, half = _folded_base(flow), flow.size // 2
+class _ResampledBase(_Folded):
+    def __init__(self, affine: Affine, base: Resampled, log_det: float) -> None:
+        *hidden, (weight, bias) = _linear_layers(base.acceptance)
+        log_gain, log_alpha = base.log_weights(base.z)
+        total = log_gain.exp()[None], log_alpha.exp().sum()[None].clamp(min=1e-37)
+        super().__init__([affine, *hidden, (-weight, -bias), total])
+        self.constant = log_det - 0.5 * base.size * math.log(2 * math.pi)
 
-    def score(u: Tensor) -> Tensor:
+    def forward(self, u: Tensor) -> Tensor:
+        affine, *negated_acceptance, total = self.layers()
+        z = linear(u, *affine)
+        accepted = (1 + _mlp(z, negated_acceptance).exp()).reciprocal()  # ONNX Runtime's sigmoid is coarse near zero
+        return linear(accepted, *total)[:, 0].log() - 0.5 * (z * z).sum(1) + self.constant
+
+
+class FoldedFlow(nn.Module):
+    """`flow.score`, with affine layers merged and constants precomputed. Splines have no such form."""
+
+    @torch.no_grad()
+    def __init__(self, flow: Flow) -> None:
+        super().__init__()
+        self.couplings = nn.ModuleList()
+        run: list[Any] = []
+        log_det = 0.0
+        for layer in flow.layers:
+            if isinstance(layer, flows.AffineCouplingBlock):
+                affine, step = _merged(run, flow.size)
+                self.couplings.append(_Coupling([affine, *_linear_layers(layer.flows[1].param_map.net)]))
+                run, log_det = [], log_det + step
+            else:
+                run.append(layer)
+        affine, step = _merged(run, flow.size)
+        kind: Any = _ResampledBase if isinstance(flow.base, Resampled) else _MixtureBase
+        self.base = kind(affine, flow.base, log_det + step)
+
+    def forward(self, u: Tensor) -> Tensor:
         log_scales = []
-        for affine, conditioner in zip(affines, couplings, strict=False):
-            kept, moved = linear(u, *affine).split([flow.size - half, half], 1)
-            shift, raw = _mlp(kept, conditioner).split([half, half], 1)
-            log_scales.append(raw.tanh() * -MAX_LOG_SCALE)
-            u = torch.cat([kept, (moved - shift) * log_scales[-1].exp()], 1)
-        total = base(linear(u, *affines[-1])) + constant
-        return total + torch.cat(log_scales, 1).sum(1) if log_scales else total
-
-    return score
+        for coupling in self.couplings:
+            u, log_scale = coupling(u)
+            log_scales.append(log_scale)
+        return self.base(u) + torch.cat(log_scales, 1).sum(1) if log_scales else self.base(u)

@@ -3,15 +3,17 @@
 import copy
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from tqdm import trange
 
+from detector_ood.core.flow_spec import FlowSpec, TrainingSpec
 from detector_ood.flows.bases import Resampled
 from detector_ood.flows.flow import Flow
-from detector_ood.flows.spec import FlowSpec, TrainingSpec
 
+_QUICKEST_ADAM: dict[str, Any] = {"fused" if torch.__version__ >= "2.4" else "foreach": True}
 _CHECKS = 20
 _MAX_HELD_OUT = 8192
 
@@ -77,7 +79,7 @@ def _optimise(
     steps = min(spec.steps, spec.epochs * math.ceil(len(data) / spec.batch_size))
     parameters = list(flow.parameters())
     optimizer = (
-        torch.optim.Adam(parameters, spec.learning_rate, betas=(0.9, 0.99), fused=True)
+        torch.optim.Adam(parameters, spec.learning_rate, betas=(0.9, 0.99), **_QUICKEST_ADAM)
         if spec.optimizer == "adam"
         else torch.optim.Adamax(parameters, spec.learning_rate, foreach=True)
     )

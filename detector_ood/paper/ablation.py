@@ -8,10 +8,10 @@ from tempfile import TemporaryDirectory
 
 import msgspec
 
-from detector_ood.evaluation.evaluate import FLOW, evaluate
-from detector_ood.files import write_whole
-from detector_ood.fitting.detector import fit_ood
-from detector_ood.recipe import Recipe, load_recipe
+from detector_ood.api.evaluate import FLOW, evaluate
+from detector_ood.api.fit import fit_ood
+from detector_ood.core.files import write_whole
+from detector_ood.core.recipe import Recipe, load_recipe
 from detector_ood.records.records import Records
 from detector_ood.reports.plots import as_png, panels, plain
 from detector_ood.reports.tables import Table

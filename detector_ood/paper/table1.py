@@ -7,8 +7,8 @@ from statistics import mean, stdev
 import msgspec
 import torch
 
-from detector_ood.errors import OODError, listing
-from detector_ood.files import write_whole
+from detector_ood.core.errors import OODError, listing
+from detector_ood.core.files import write_whole
 from detector_ood.flows.bases import Resampled
 from detector_ood.paper.toy import CELLS, EXTENT, PUBLISHED, TARGETS, ToyFit, fit_toy, grid
 from detector_ood.reports.plots import as_png, panels

@@ -11,8 +11,8 @@ import torch
 from normflows import distributions
 from torch import Tensor
 
+from detector_ood.core.recipe import load_recipe
 from detector_ood.flows import Flow, fit_flow
-from detector_ood.recipe import load_recipe
 
 EXTENT, CELLS = 3.5, 280
 CELL_AREA = (2 * EXTENT / CELLS) ** 2

@@ -5,11 +5,12 @@ from enum import IntEnum
 
 import numpy as np
 
+from detector_ood.core.errors import OODError, listing
 from detector_ood.data import Sample
 from detector_ood.data.dataset import name_key
-from detector_ood.errors import OODError, listing
 
 MIN_CONFIDENCE = 0.2
+CONFIDENT = 0.5
 MIN_IOU = 0.5
 NOTHING = -1
 
@@ -21,6 +22,13 @@ class Outcome(IntEnum):
     BACKGROUND = 3  # on no labelled object
     IGNORED = 4  # on a `difficult` or crowd box
     UNLABELLED = 5  # in an image without labels
+
+
+def familiar_rows(outcome: np.ndarray, scores: np.ndarray) -> np.ndarray:
+    """The correct boxes. Without labels, the confident ones; for a timid detector, its more confident half."""
+    unlabelled = outcome == Outcome.UNLABELLED
+    threshold = min(CONFIDENT, np.median(scores[unlabelled])) if unlabelled.any() else 1
+    return (outcome == Outcome.CORRECT) | (unlabelled & (scores >= threshold))
 
 
 def count_outcomes(outcome: np.ndarray) -> dict[str, int]:

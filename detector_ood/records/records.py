@@ -1,44 +1,21 @@
 """Detections with their views and outcomes, as parallel arrays."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import msgspec
 import numpy as np
 import torch
 from torch import Tensor
 
-from detector_ood.capture.fingerprint import difference
-from detector_ood.errors import OODError
-from detector_ood.files import StrPath
-from detector_ood.recipe import EncoderSpec
+from detector_ood.core.boxes import Boxes
+from detector_ood.core.files import StrPath
+from detector_ood.core.inputs import checked_boxes
+from detector_ood.core.provenance import DetectorInfo, Provenance
+from detector_ood.core.recipe import EncoderSpec
+from detector_ood.core.views import LOGITS, finite_rows, needs_encoder
 from detector_ood.records.matching import count_outcomes, describe_outcomes
-
-COLUMNS = ("boxes", "scores", "labels", "outcome", "truth", "image")
-
-
-def finite_rows(views: Iterable[Tensor]) -> Tensor:
-    return torch.stack([view.sum(1) for view in views]).isfinite().all(0)
-
-
-class DetectorInfo(msgspec.Struct, frozen=True):
-    """Which detector made the records that a flow was fitted on."""
-
-    name: str
-    class_names: list[str]
-    activation: str
-    class_columns: tuple[int, int]  # the range of logits that are classes
-    fingerprint: list[list[float]]
-
-    @property
-    def first_class(self) -> int:
-        """The lowest label that is a class, and not the background."""
-        start, stop = self.class_columns
-        return len(self.class_names) - (stop - start)
-
-    def difference(self, fingerprint: Sequence[Sequence[float]] | np.ndarray) -> str | None:
-        return difference(np.array(self.fingerprint, dtype=np.float32), np.array(fingerprint, dtype=np.float32))
+from detector_ood.records.store import COLUMNS, RecordStore
 
 
 @dataclass(frozen=True, repr=False)
@@ -61,9 +38,24 @@ class Records:
     @staticmethod
     def load(path: StrPath, views: Collection[str] | None = None) -> "Records":
         """Read a folder that `extract` wrote, with all its views or only some."""
-        from detector_ood.records.store import RecordStore
 
-        return RecordStore.open(path).load(views)
+        return Records.read(RecordStore.open(path), views)
+
+    @staticmethod
+    def read(store: RecordStore, views: Collection[str] | None = None, keep: np.ndarray | None = None) -> "Records":
+        """The rows of the mask `keep`, or all. The logits are always read, and views that the store lacks never."""
+        manifest = store.manifest
+        names = [name for name in manifest.views if views is None or name in (LOGITS, *views)]
+        arrays, image_ids, image_paths = store.rows([*COLUMNS, *(f"views.{name}" for name in names)], keep)
+        return Records(
+            **{name: arrays[name] for name in COLUMNS},
+            views={name: torch.from_numpy(arrays[f"views.{name}"]) for name in names},
+            image_ids=image_ids,
+            image_paths=image_paths,
+            detector=manifest.detector,
+            truth_names=manifest.truth_names,
+            encoder=manifest.encoder,
+        )
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -85,16 +77,29 @@ class Records:
 
     def only(self, views: Collection[str]) -> "Records":
         """Without the views that are not named. The logits stay."""
-        return replace(self, views={name: view for name, view in self.views.items() if name in ("logits", *views)})
+        return replace(self, views={name: view for name, view in self.views.items() if name in (LOGITS, *views)})
 
     def finite(self) -> np.ndarray:
         """Which boxes have only finite values in their views."""
-        return finite_rows(self.views.values()).numpy()
+        return finite_rows(self.views).numpy()
+
+    def provenance(self, subject: str) -> Provenance:
+        """`subject` is what messages call these records."""
+        return Provenance(subject, self.detector, self.encoder if needs_encoder(self.views) else None, self.image_ids)
+
+    def as_boxes(self) -> Boxes:
+        # Roboflow calls each augmented copy `NAME.rf.HASH.jpg`. Held out apart, they would vouch for each other.
+        first: dict[str, int] = {}
+        photos = [
+            first.setdefault(path.partition(".rf.")[0], id_)
+            for path, id_ in zip(self.image_paths, self.image_ids, strict=True)
+        ]
+        by_box = torch.from_numpy(np.array(photos)[self.image])
+        return checked_boxes(self.views, self.labels, self.image_ids[self.image], by_box)
 
     def join(self, other: "Records") -> "Records":
         """The boxes of both, as from one data set."""
-        if reason := self.detector.difference(other.detector.fingerprint):
-            raise OODError(f"The two sets of records come from different detectors: for the second, {reason}.")
+        self.provenance("the first records").check_alike(other.provenance("the second"))
         names = self.truth_names + [name for name in other.truth_names if name not in self.truth_names]
         truth = np.array([*map(names.index, other.truth_names), -1])[other.truth]
         other = replace(other, truth=truth, image=other.image + len(self.image_ids))

@@ -1,7 +1,7 @@
 """Records on disk: a folder with `records.json` and one safetensors file for each shard of images."""
 
 import json  # unlike msgspec, it keeps file names that are not UTF-8
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,19 +9,19 @@ from typing import Any
 
 import msgspec
 import numpy as np
-import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
-from detector_ood.errors import OODError, listing
-from detector_ood.files import StrPath, read_text, write_whole
-from detector_ood.recipe import EncoderSpec
+from detector_ood.core.errors import OODError, listing
+from detector_ood.core.files import StrPath, read_text, write_whole
+from detector_ood.core.provenance import DetectorInfo, Provenance
+from detector_ood.core.recipe import EncoderSpec
+from detector_ood.core.versions import decode_versioned
 from detector_ood.records.matching import describe_outcomes
-from detector_ood.records.records import COLUMNS, DetectorInfo, Records
-from detector_ood.versions import decode_versioned
 
 FORMAT_VERSION = 1
 MANIFEST = "records.json"
+COLUMNS = ("boxes", "scores", "labels", "outcome", "truth", "image")
 
 
 class Manifest(msgspec.Struct, frozen=True):
@@ -59,14 +59,17 @@ class RecordStore:
             write_whole(Path(folder, MANIFEST), msgspec.json.encode(manifest))
         store = cls.open(folder)
         earlier = store.manifest
-        if reason := earlier.detector.difference(manifest.detector.fingerprint):
-            raise OODError(f"{folder} holds another detector's records: {reason}. Choose another folder.")
+        store.provenance.check_weights(manifest.detector.fingerprint)
         settings = ("truth_names", "views", "encoder", "min_confidence", "data_digest", "shard_count")
         if changed := [name for name in settings if getattr(earlier, name) != getattr(manifest, name)]:
             raise OODError(
                 f"{folder} holds records of other data or settings ({listing(changed)}). Choose another folder."
             )
         return store
+
+    @property
+    def provenance(self) -> Provenance:
+        return Provenance(f"the records in {self.folder}", self.manifest.detector, self.manifest.encoder)
 
     def shard_path(self, index: int) -> Path:
         return self.folder / f"shard-{index:06}.safetensors"
@@ -101,11 +104,9 @@ class RecordStore:
         with self._shard(0) as shard:
             return {name: shard.get_slice(f"views.{name}").get_shape()[1] for name in self.manifest.views}
 
-    def load(self, views: Collection[str] | None = None, keep: np.ndarray | None = None) -> Records:
-        """The rows of the mask `keep`, or all. The logits are always read, and views that the records lack never."""
-        names = [name for name in self.manifest.views if views is None or name in ("logits", *views)]
+    def rows(self, keys: Sequence[str], keep: np.ndarray | None) -> tuple[dict[str, np.ndarray], np.ndarray, list[str]]:
+        """Some columns in the rows of the mask `keep`, or in all; and every image's id and path."""
         total = len(self.columns("outcome")[0]) if keep is None else int(keep.sum())
-        keys = [*COLUMNS, *(f"views.{name}" for name in names)]
         arrays: dict[str, np.ndarray] = {}
         paths: list[str] = []
         image_ids, read, filled = [], 0, 0
@@ -123,12 +124,4 @@ class RecordStore:
                 image_ids.append(shard.get_tensor("image_ids"))
                 paths += json.loads(shard.metadata()["image_paths"])
             read, filled = read + count, filled + len(rows)
-        return Records(
-            **{name: arrays[name] for name in COLUMNS},
-            views={name: torch.from_numpy(arrays[f"views.{name}"]) for name in names},
-            image_ids=np.concatenate(image_ids),
-            image_paths=paths,
-            detector=self.manifest.detector,
-            truth_names=self.manifest.truth_names,
-            encoder=self.manifest.encoder,
-        )
+        return arrays, np.concatenate(image_ids), paths

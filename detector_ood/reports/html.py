@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from detector_ood.core.errors import OODError, printable, require
+from detector_ood.core.scores import Scores
 from detector_ood.data.images import read_image
-from detector_ood.errors import OODError, printable, require
-from detector_ood.evaluation.evaluate import Evaluation
-from detector_ood.head.scores import Scores
+from detector_ood.evaluation.results import Results
 from detector_ood.records.matching import Outcome
 from detector_ood.records.records import Records
 from detector_ood.reports.pictures import as_jpeg
@@ -58,13 +58,13 @@ def _galleries(test: Records, scores: Scores) -> list[tuple[str, int, list[Crop]
     ]
 
 
-def html_report(evaluation: Evaluation) -> str:
+def html_report(evaluation: Results) -> str:
     environment = require("jinja2").Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.filters["base64"] = lambda content: base64.b64encode(content).decode()
     return environment.from_string(Path(__file__).with_name("report.html").read_text(encoding="utf-8")).render(
         detector=evaluation.test.detector.name,
         tables=evaluation_tables(evaluation),
         plots={"ROC curves": roc_curves(evaluation), "Scores (higher is more familiar)": histograms(evaluation)},
-        flow=next((name for name, run in evaluation.runs.items() if run.flagged is not None), None),
+        method=next((name for name, run in evaluation.runs.items() if run.flagged is not None), None),
         galleries=_galleries(evaluation.test, evaluation.scores) if evaluation.scores else [],
     )

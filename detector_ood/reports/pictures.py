@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from msgspec import Struct
 from PIL import Image, ImageDraw, ImageFont
 
-from detector_ood.errors import printable
+from detector_ood.core.errors import printable
 
 FAMILIAR, UNKNOWN = "#0072b2", "#d55e00"  # distinct with any kind of colour blindness
 

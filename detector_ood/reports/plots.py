@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from detector_ood.errors import require
-from detector_ood.evaluation.evaluate import Evaluation
+from detector_ood.core.errors import require
 from detector_ood.evaluation.metrics import Ranking
+from detector_ood.evaluation.results import Results
 from detector_ood.records.matching import Outcome
 from detector_ood.reports.pictures import FAMILIAR, UNKNOWN
 
@@ -29,7 +29,7 @@ def as_png(figure: Any) -> bytes:
     return buffer.getvalue()
 
 
-def roc_curves(evaluation: Evaluation) -> bytes:
+def roc_curves(evaluation: Results) -> bytes:
     figure, [[axes]] = panels(1, 1, 8, 4.8)
     familiar = evaluation.test.outcome == Outcome.CORRECT
     for index, (name, run) in enumerate(evaluation.runs.items()):
@@ -43,7 +43,7 @@ def roc_curves(evaluation: Evaluation) -> bytes:
     return as_png(figure)
 
 
-def histograms(evaluation: Evaluation) -> bytes:
+def histograms(evaluation: Results) -> bytes:
     columns = min(len(evaluation.runs), 4)
     figure, grid = panels(-(-len(evaluation.runs) // columns), columns, 2.8, 2.1)
     familiar = evaluation.test.outcome == Outcome.CORRECT

@@ -1,14 +1,15 @@
 """Results as rows of text, for the terminal and the HTML report alike."""
 
 from collections import Counter
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
+from detector_ood.core.defaults import DEFAULT_RATE
+from detector_ood.core.views import needs_encoder
+from detector_ood.evaluation.results import Results
 from detector_ood.evaluation.summary import Figure
-from detector_ood.head.head import DEFAULT_RATE, OODHead
 from detector_ood.records.matching import Outcome
-
-if TYPE_CHECKING:
-    from detector_ood.evaluation.evaluate import Evaluation
+from detector_ood.score.info import HeadInfo
+from detector_ood.score.score import Score
 
 
 class Table(NamedTuple):
@@ -32,7 +33,7 @@ def _interval(figure: Figure, style: str) -> str:
     return "-".join(_number(end, style) for end in figure.interval or ()) or "-"
 
 
-def evaluation_tables(evaluation: "Evaluation") -> list[Table]:
+def evaluation_tables(evaluation: Results) -> list[Table]:
     counts, ranking, further = evaluation.counts, [], []
     for name, method in evaluation.methods.items():
         get, seeds = method.figures.get, method.seeds
@@ -94,19 +95,19 @@ def evaluation_tables(evaluation: "Evaluation") -> list[Table]:
     ]
 
 
-def head_tables(head: OODHead) -> list[Table]:
-    info, calibration = head.info, head.calibration
+def head_tables(info: HeadInfo, score: Score) -> list[Table]:
+    calibration = score.calibration
     facts = {
         "Format version": info.format_version,
         "Recipe": info.recipe.name,
         "Detector": info.detector.name if info.detector else "any whose views have these sizes",
         "Views": ", ".join(f"{name} ({size})" for name, size in info.view_sizes.items()),
-        "Weights": ", ".join(f"{name} {weight:.2f}" for name, weight in head.density.view_weights.items()),
+        "Weights": ", ".join(f"{name} {weight:.2f}" for name, weight in score.sum.view_weights.items()),
         "Fitted on": f"{sum(info.boxes_per_class):,} boxes in {info.image_count:,} images",
         "Calibrated on": f"{int(calibration.boxes.sum()):,} held-out boxes",
         "Lowest false-alarm rate": f"{calibration.lowest_rate:.2g}",
     }
-    if "encoder" in info.view_sizes:
+    if needs_encoder(info.view_sizes):
         facts["Encoder"] = f"{info.recipe.encoder.name} at {info.recipe.encoder.revision or 'a local folder'}"
     groups = calibration.groups.tolist()
     classes = [
@@ -120,10 +121,10 @@ def head_tables(head: OODHead) -> list[Table]:
         for label, name in enumerate(info.class_names)
         if info.boxes_per_class[label]
     ]
-    uncovered = ", ".join(dict.fromkeys(head.uncovered_classes))
+    uncovered = ", ".join(dict.fromkeys(info.uncovered_classes))
     note = f"Not covered by the fit, so compared with familiar boxes of any class: {uncovered}."
     return [
-        Table("Flow", [], [[key, str(value)] for key, value in facts.items()]),
+        Table("Head", [], [[key, str(value)] for key, value in facts.items()]),
         Table(
             "Classes",
             ["Class", "Boxes", "Held out", "Calibration", f"Flagged % at {DEFAULT_RATE:g}"],

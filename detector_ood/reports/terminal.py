@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.table import Table as RichTable
 from rich.text import Text
 
-from detector_ood.errors import printable
+from detector_ood.core.errors import printable
 from detector_ood.reports.tables import Table
 
 _WIDTH = 118  # fixed, so that a narrow terminal or a pipe never cuts a figure short

@@ -12,7 +12,8 @@ from mmengine import Config
 from mmengine.dataset import Compose
 from torch import nn
 
-from tests.adapters.case import FIELDS, Case
+from detector_ood.core.scores import FIELDS
+from detector_ood.testing.case import Case
 
 CONFIGS = Path(mmdet.__file__).parent / ".mim/configs"
 PIPELINE = [

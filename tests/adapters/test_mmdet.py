@@ -6,8 +6,9 @@ import torch
 
 from detector_ood import OODError, evaluate, extract, fit_ood, load_dataset, wrap_with_ood
 from detector_ood.capture.adapter import adapter_for
-from tests.adapters.case import FIELDS, IMAGES
-from tests.adapters.contract import Contract, assert_same_predictions, detect, head_like
+from detector_ood.core.scores import FIELDS
+from detector_ood.testing.case import IMAGES
+from detector_ood.testing.contract import Contract, assert_same_predictions, detect, head_like
 from tests.support import ROOT, framework, picture, run
 
 framework("mmdet")
@@ -133,7 +134,7 @@ def test_a_data_loader_gives_the_fit_that_its_file_does(project):
         for data in (config, Runner.build_dataloader(config.train_dataloader), load_dataset(project / "train.json"))
     ]
     assert heads[0].info.boxes_per_class == heads[1].info.boxes_per_class == heads[2].info.boxes_per_class
-    assert torch.equal(heads[0].calibration.knots, heads[2].calibration.knots)
+    assert torch.equal(heads[0].score.calibration.knots, heads[2].score.calibration.knots)
 
 
 def test_other_weights_are_refused_even_when_loaded_later(project):

@@ -7,9 +7,10 @@ from torchvision.models import detection, resnet18
 from torchvision.transforms.functional import to_tensor
 
 from detector_ood import OODError, extract, fit_ood, load_dataset, wrap_with_ood
+from detector_ood.core.scores import FIELDS
 from detector_ood.data import read_image
-from tests.adapters.case import IMAGES, Case
-from tests.adapters.contract import Contract, assert_same_predictions
+from detector_ood.testing.case import IMAGES, Case
+from detector_ood.testing.contract import Contract, assert_same_predictions
 from tests.support import CLASSES, toy_detector
 
 TWO_STAGE = {"min_size": 96, "max_size": 128, "rpn_post_nms_top_n_test": 24, "box_detections_per_img": 6}
@@ -86,19 +87,23 @@ def test_the_same_weights_in_another_precision_are_accepted(detector, head, dtyp
     assert wrap_with_ood(detector.to(dtype), head).detector is detector
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_cuda_gives_the_scores_of_the_cpu(detector, head, images):
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_another_device_gives_every_box_the_scores_of_the_cpu(detector, head, images, device):
+    if device == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    # In double precision both devices keep the same boxes. On the CPU, this checks the tolerance.
     with torch.no_grad():
-        [expected] = wrap_with_ood(detector, head)(images[:1])
-        [output] = wrap_with_ood(detector, head).cuda()([images[0].cuda()])
-    assert output["is_ood"].is_cuda
-    torch.testing.assert_close(
-        output["ood_log_likelihood"][0].cpu(), expected["ood_log_likelihood"][0], atol=0.1, rtol=0.1
-    )
+        expected = wrap_with_ood(detector, head)(images)
+        output = wrap_with_ood(detector, head).to(device, torch.float64)([each.to(device).double() for each in images])
+    for ours, theirs in zip(output, expected, strict=True):
+        assert {ours[name].device.type for name in FIELDS} == {device}
+        assert len(theirs["scores"].unique()) > 5
+        ours = {name: ours[name].to(theirs[name]) for name in theirs}
+        torch.testing.assert_close(ours, theirs, atol=2e-3, rtol=2e-3)
 
 
 @pytest.mark.parametrize("layer", ["backbone.body.0.0", "roi_heads.box_predictor.cls_score"])
-def test_a_flow_for_other_weights_is_refused(detector, head, layer):
+def test_a_head_for_other_weights_is_refused(detector, head, layer):
     weight = detector.get_submodule(layer).weight.data
     weight += 0.05 * weight.std() * torch.randn_like(weight)
     with pytest.raises(OODError, match=r"another detector.*other weights \(1 of"):
@@ -114,8 +119,21 @@ def test_mistakes_are_named(detector, head, images):
     for unsupported in (resnet18(), torch.nn.Linear(1, 1), "a name"):
         with pytest.raises(OODError, match="not a supported detector"):
             wrap_with_ood(unsupported, head)
-    with pytest.raises(OODError, match="No flow for this detector's weights ships"):
+    with pytest.raises(OODError, match="No head for this detector's weights ships"):
         wrap_with_ood(detector)
+
+
+def test_a_detector_that_relabels_its_boxes_is_refused(detector, head, images, toy_data):
+    def swap(module, args, output):
+        output[0][0]["labels"] = 3 - output[0][0]["labels"]
+
+    detector.roi_heads.register_forward_hook(swap)
+    for job in (
+        lambda: wrap_with_ood(detector, head)(images),
+        lambda: extract(detector, toy_data, class_names=CLASSES),
+    ):
+        with pytest.raises(OODError, match="labels are not its logits' columns"):
+            job()
 
 
 def test_hooks_are_gone_after_an_error(detector, head):

@@ -4,9 +4,10 @@ from torchvision.ops import box_convert
 
 from detector_ood import OODError, wrap_with_ood
 from detector_ood.capture.adapter import adapter_for
-from detector_ood.capture.detections import views_of
-from tests.adapters.case import FIELDS, IMAGES, Case
-from tests.adapters.contract import Contract, detect, head_like
+from detector_ood.capture.views import views_of
+from detector_ood.core.scores import FIELDS
+from detector_ood.testing.case import IMAGES, Case
+from detector_ood.testing.contract import Contract, detect, head_like
 from tests.support import framework
 
 transformers = framework("transformers")
@@ -118,7 +119,7 @@ def test_a_tuple_output_gains_three_items(case):
     assert list(wrapped(**inputs)) == list(model(**inputs))
 
 
-def test_half_reaches_the_detector_and_not_the_flow(case):
+def test_half_reaches_the_detector_and_not_the_head(case):
     model = case.build()
     wrapped = wrap_with_ood(model, head_like(detect(model, IMAGES)[1])).half().to("cpu")
     pixels = case.processor(images=IMAGES[0], return_tensors="pt").pixel_values.half()

@@ -7,9 +7,10 @@ from torchvision.transforms.functional import to_tensor
 
 from detector_ood import OODError, wrap_with_ood
 from detector_ood.capture.adapter import adapter_for
-from detector_ood.capture.fingerprint import difference, fingerprint
-from tests.adapters.case import FIELDS, IMAGES, Case
-from tests.adapters.contract import Contract, detect, head_like
+from detector_ood.core.fingerprint import difference, fingerprint
+from detector_ood.core.scores import FIELDS
+from detector_ood.testing.case import IMAGES, Case
+from detector_ood.testing.contract import Contract, detect, head_like
 from tests.support import framework
 
 ultralytics = framework("ultralytics")
@@ -95,6 +96,19 @@ def test_fields_follow_the_results_through_indexing_and_conversion(wrapped):
     assert result[3].numpy().ood_log_likelihood.tolist() == [result.ood_log_likelihood[3].item()]
     assert torch.equal(result.to(torch.float64).is_ood, result.is_ood)
     assert result.plot().shape == (128, 160, 3)
+
+
+def test_post_processing_that_relabels_is_refused(wrapped, monkeypatch):
+    predictor = ultralytics.models.yolo.detect.DetectionPredictor
+    construct = predictor.construct_result
+
+    def relabelling(self, kept, *arguments):
+        kept[:, 5] = (kept[:, 5] + 1) % 80
+        return construct(self, kept, *arguments)
+
+    monkeypatch.setattr(predictor, "construct_result", relabelling)
+    with pytest.raises(OODError, match="labels are not its logits' columns"):
+        wrapped(IMAGES[0], verbose=False)
 
 
 def test_letterboxing_is_accounted_for(model):

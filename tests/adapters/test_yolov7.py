@@ -7,9 +7,9 @@ import torch
 
 from detector_ood import OODError, wrap_with_ood
 from detector_ood.capture.adapter import adapter_for
-from detector_ood.capture.fingerprint import difference, fingerprint
-from tests.adapters.case import IMAGES, Case
-from tests.adapters.contract import Contract, detect, head_like
+from detector_ood.core.fingerprint import difference, fingerprint
+from detector_ood.testing.case import IMAGES, Case
+from detector_ood.testing.contract import Contract, detect, head_like
 from tests.support import framework
 
 yolo, general, datasets = map(framework, ("models.yolo", "utils.general", "utils.datasets"))
@@ -129,6 +129,16 @@ def test_the_usual_line_keeps_working_and_any_nms_setting_is_followed(model, wra
         assert same.any()
         rows, others = same.nonzero().T
         torch.testing.assert_close(scores.log_likelihood[rows], all_scores.log_likelihood[others], rtol=1e-4, atol=1e-4)
+
+
+def test_an_nms_that_relabels_is_refused(model, wrapped):
+    def relabelling(prediction):
+        [kept] = general.non_max_suppression(prediction)
+        kept[:, 5] = (kept[:, 5] + 1) % 3
+        return [kept]
+
+    with torch.no_grad(), pytest.raises(OODError, match="labels are not its logits' columns"):
+        wrapped.run_nms(relabelling, wrapped(CASE.pixels(model, IMAGES[:1]))[0])
 
 
 def test_letterboxing_is_undone(model):

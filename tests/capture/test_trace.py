@@ -6,7 +6,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from detector_ood.capture.trace import LOST, Trace
+from detector_ood.capture.lookups import LOST
+from detector_ood.capture.trace import Trace
 
 
 def assigned(x):
@@ -19,6 +20,26 @@ def partly_assigned(x):
     x = x.clone()
     x[:1] = x[-1:] * 1
     return x
+
+
+def assigned_through_a_view(x):
+    x = x.clone()
+    x.transpose(0, -1)[..., :1][0] = x.flatten()[-1] * 1
+    return x
+
+
+def assigned_behind_a_view(x):
+    x = x.clone()
+    view = x[None].transpose(1, -1).detach()
+    x[torch.tensor([0])] = x[-1:] * 1
+    return view
+
+
+def index_changed_later(x):
+    index = torch.tensor([0, len(x) - 1])
+    values, places = x[index].index_select(0, order := torch.tensor([1, 0])).topk(1, dim=0)
+    index.zero_(), order.zero_(), places.add_(1).remainder_(2)
+    return values
 
 
 OPERATIONS = {
@@ -48,6 +69,10 @@ OPERATIONS = {
     "expand": lambda x: x[None].expand(2, *x.shape),
     "assign": assigned,
     "assign part": partly_assigned,
+    "assign through a view": assigned_through_a_view,
+    "assign behind a view": assigned_behind_a_view,
+    "index changed later": index_changed_later,
+    "out": lambda x: torch.mul(x.flip(0), 1, out=x.clone()),
 }
 
 
@@ -99,3 +124,39 @@ def test_an_unknown_operation_ends_the_trail(operation):
     with trace:
         result = operation(x)
     assert (trace.origins(result) == LOST).all()
+
+
+@pytest.mark.parametrize("inference", [False, True])
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda x: x[:2].copy_(x[2:]),
+        lambda x: x.view(2, 2)[0].zero_(),
+        lambda x: x.data[:2].masked_fill_(torch.tensor(True), 0),
+        lambda x: x.as_strided((2,), (1,)).__setitem__(..., 0),
+        lambda x: torch.cumsum(x[2:], 0, out=x[:2]),
+        lambda x: torch.nn.functional.relu(x[:2], inplace=True),
+        lambda x: torch.ops.aten.copy_.default(x[:2], x[2:]),
+        lambda x: torch._foreach_zero_([x[:2]]),
+        lambda x: x[:2].__imod__(2),
+    ],
+)
+def test_an_unknown_write_through_a_view_ends_the_trail_of_just_those_elements(write, inference):
+    with torch.inference_mode(inference):
+        trace, x = Trace(), torch.rand(4)
+        trace.mark(x)
+        with trace:
+            earlier_view, earlier_copy = x.view(2, 2).T, x.clone()
+            write(x)
+        assert trace.origins(x).tolist() == [LOST, LOST, 2, 3]
+        assert trace.origins(earlier_view).tolist() == [LOST, 2, LOST, 3]
+        assert trace.origins(earlier_copy).tolist() == [0, 1, 2, 3]
+
+
+def test_writes_to_freed_memory_do_not_reach_its_next_user():
+    trace, x = Trace(), torch.rand(64)
+    trace.mark(x)
+    with trace:
+        for _ in range(20):
+            x.clone().zero_()
+            assert trace.origins(x.clone()).tolist() == list(range(64))

@@ -4,12 +4,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torchvision.transforms.functional import to_tensor
 
-from detector_ood import OODHead, extract, fit_ood, load_dataset, wrap_with_ood
+from detector_ood import OODError, OODHead, extract, fit_ood, load_dataset, wrap_with_ood
+from detector_ood.capture import Detections
 from detector_ood.capture.adapter import adapter_for
-from detector_ood.capture.detections import pool, views_of
 from detector_ood.capture.encoder import Encoder
+from detector_ood.capture.views import pool, views_of
+from detector_ood.core.recipe import EncoderSpec, load_recipe
 from detector_ood.data import read_image
-from detector_ood.recipe import EncoderSpec, load_recipe
 from tests.support import CLASSES, framework, picture
 
 
@@ -39,6 +40,12 @@ def test_maps_are_pooled_where_the_box_is_in_the_padded_resized_input(detector):
         sides = ((each.boxes[:, 2:] - each.boxes[:, :2]) * gain).clamp(min=1)
         torch.testing.assert_close(views["size"][:, 0].exp(), sides.prod(1).sqrt())
     assert found[0].available_views == ["logits", "backbone", "size", "encoder"], "nothing is kept for other views"
+
+
+def test_detections_are_checked_on_construction():
+    boxes, scores = torch.zeros(3, 4), torch.zeros(3)
+    with pytest.raises(OODError, match="labels, logits, mid of the wrong shape"):
+        Detections(boxes, scores, scores[:2], {"logits": torch.zeros(4, 2)}, {"mid": [torch.zeros(1, 2, 5, 5)]})
 
 
 def test_the_encoder_agrees_with_dinov2_on_a_plain_crop():

@@ -8,10 +8,14 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image, ImageColor
+from sklearn.metrics import roc_auc_score
 from torchvision.transforms.functional import to_tensor
 
-from detector_ood import OODHead, evaluate, extract, fit_ood, wrap_with_ood
+from detector_ood import OODHead, Records, evaluate, extract, fit_ood, wrap_with_ood
+from detector_ood.core.recipe import load_recipe
 from detector_ood.data import read_image
+from detector_ood.paper.toy import TARGETS
+from detector_ood.records.matching import Outcome
 from detector_ood.reports.pictures import UNKNOWN
 from tests.support import CLASSES, QUICK, ROOT, picture, run
 
@@ -90,7 +94,7 @@ def test_info_calibrate_and_export(made, capsys, tmp_path):
     capsys.readouterr()
     assert not run("info", "site.safetensors")
     assert not run("info", made / "val")
-    boxes, text = int(OODHead.load("site.safetensors").calibration.boxes.sum()), capsys.readouterr().out
+    boxes, text = int(OODHead.load("site.safetensors").score.calibration.boxes.sum()), capsys.readouterr().out
     assert f"{boxes} held-out boxes" in text
     assert f"{boxes} correct" in text
     assert (tmp_path / "flow.onnx").stat().st_size > 1000
@@ -138,7 +142,7 @@ def test_errors_are_a_few_lines_and_no_input_is_replaced(toy_data, model, made, 
         (["fit", toy_data, "-d", model, "--device", "abacus"], "device 'abacus'"),
         (["fit", toy_data, "-d", model, "-o", toy_data], "should end in .safetensors"),
         (["fit", toy_data, "-d", model, "-o", toy_data / "flow.safetensors"], "cannot be written"),
-        (["fit", made / "train", "-d", other], "not made with this detector"),
+        (["fit", made / "train", "-d", other], "came from another detector"),
         (["fit", made / "train", "--split", "val"], "settled"),
         (["fit", made / "train", "--recipe", "encoder"], "Extract with"),
         (["extract", toy_data, "-d", model, "-o", "x", "--views", "nose"], "no view 'nose'"),
@@ -155,30 +159,29 @@ def test_errors_are_a_few_lines_and_no_input_is_replaced(toy_data, model, made, 
         assert len(message) < 600
 
 
-def test_the_papers_recipes_and_figures_run_on_a_stand_in(made, tmp_path, capsys):
-    for recipe in ("paper-voc", "paper-coco", "paper-robot"):
-        options = ["--recipe", recipe, "--set", "training.steps=2", "--set", "flow.z_error=0.1", "--json", "table.json"]
-        assert not run(
-            "eval",
-            made / "val",
-            "--unfamiliar",
-            made / "test",
-            "--train",
-            made / "train",
-            "--methods",
-            "crsb_ib",
-            *options,
-        )
-        assert (
-            0 < json.loads((tmp_path / "table.json").read_text())["methods"]["crsb_ib"]["figures"]["auroc"]["mean"] < 1
-        )
+@pytest.mark.parametrize("name", ["paper-voc", "paper-coco", "paper-robot"])
+def test_the_papers_recipes_run_on_a_stand_in(made, tmp_path, name):
+    settings = ["training.steps=2", "flow.z_error=0.1"]
+    options = ["--recipe", name, "--set", settings[0], "--set", settings[1], "--methods", "crsb_ib"]
+    assert not run("eval", made / "test", "--train", made / "train", *options, "--json", "table.json")
+    figures = json.loads((tmp_path / "table.json").read_text())["methods"]["crsb_ib"]["figures"]
+    test = Records.load(made / "test")
+    test = test[np.isin(test.outcome, (Outcome.CORRECT, Outcome.UNKNOWN))]
+    scores = fit_ood(made / "train", recipe=load_recipe(name, settings))(test.views, test.labels).log_likelihood
+    assert figures["auroc"]["mean"] == pytest.approx(roc_auc_score(test.outcome == Outcome.CORRECT, scores))
+
+
+def test_the_papers_figures_run_on_a_stand_in(made, tmp_path):
     assert not run("ablate", made / "train", made / "test", "--vary", "flow.blocks=1,3", *SET_QUICK, "-o", ".")
     sizes = [each["Size, kB"] for each in json.loads((tmp_path / "ablation.json").read_text())["flow.blocks"].values()]
     assert sizes[0] < sizes[1]
     (tmp_path / "short.yaml").write_text("extends: paper\ntraining: {steps: 5}")
     assert not run("tsne", made / "train", made / "test", "--recipe", "short.yaml", "-o", ".")
     assert not run("toy", "--models", "realnvp:crsb_ib", "--seeds", 1, *SET_QUICK, "-o", ".")
-    assert "0.878   1.583    1.484" in capsys.readouterr().out
+    for name, [fit] in json.loads((tmp_path / "toy.json").read_text())["realnvp:crsb_ib"].items():
+        target = TARGETS[name]
+        one_gaussian = 0.5 * (2 * np.pi * np.e * target.sample(5000, 0)[0].T.cov()).logdet()
+        assert target.floor < fit["nll"] < one_gaussian - 0.1, "an untrained flow is one Gaussian"
     for name in ("ablation", "tsne", "toy_moons"):
         assert torch.tensor(np.array(Image.open(f"{name}.png"))).float().std() > 10
 
@@ -189,7 +192,7 @@ import sys
 import detector_ood.cli.main
 assert "torch" not in sys.modules
 from detector_ood import *
-assert not {"transformers", "mmdet", "mmengine", "ultralytics", "models", "matplotlib"} & set(sys.modules)
+assert not {"transformers", "mmdet", "mmengine", "ultralytics", "models", "matplotlib", "onnxruntime"} & set(sys.modules)
 sys.modules["mmdet"] = None
 try:
     import detector_ood_adapters.mmdet

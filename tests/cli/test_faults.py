@@ -38,7 +38,7 @@ def test_a_stopped_extraction_completes_on_the_next_run(toy_data, detector, tmp_
     assert_same(Records.load(tmp_path), extract(detector, toy_data, class_names=CLASSES))
 
 
-def test_a_full_disk_leaves_the_old_flow_whole(toy_data, detector, tmp_path):
+def test_a_full_disk_leaves_the_old_checkpoint_whole(toy_data, detector, tmp_path):
     extract(detector, toy_data, tmp_path / "records", split="val", class_names=CLASSES)
     OODHead.fit(*blobs(60)).save(flow := tmp_path / "flow.safetensors")
     before = flow.read_bytes()

@@ -10,10 +10,10 @@ from sklearn.metrics import roc_auc_score
 from sklearn.neighbors import NearestNeighbors
 
 from detector_ood import OODError, evaluate, extract, fit_ood
+from detector_ood.core.recipe import VARIANTS
 from detector_ood.evaluation import baselines
 from detector_ood.evaluation.ensemble import mean_probabilities
 from detector_ood.evaluation.summary import Run, summarise
-from detector_ood.recipe import VARIANTS
 from detector_ood.records.matching import Outcome
 from tests.support import CLASSES, framework, quick, toy_detector
 
@@ -121,8 +121,8 @@ def test_what_would_give_a_wrong_figure_is_refused(splits, head, toy_data):
     )
     for arguments, options, words in [
         ((val, head), {}, "0 unknown detections"),
-        ((train.join(test), head), {}, "fitted or calibrated on 70 of the 94"),
-        ((test,), {"train": test, "methods": ["gmmdet"]}, "also training images"),
+        ((train.join(test), head), {}, "70 of the 94 images of the test records also went into the head"),
+        ((test,), {"train": test, "methods": ["gmmdet"]}, "also went into the training records"),
         ((foreign, head), {}, "another detector"),
         ((foreign,), {"train": train, "methods": ["gmmdet"]}, "another detector"),
         ((test,), {"methods": ["gmmdet"]}, "has to be fitted"),

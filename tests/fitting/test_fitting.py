@@ -6,10 +6,13 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy.optimize import minimize
 from sklearn.metrics import roc_auc_score
+from torch.nn.functional import softplus
 
 from detector_ood import OODError, OODHead, evaluate, extract, fit_ood, load_dataset, wrap_with_ood
-from detector_ood.fitting.boxes import Boxes, even_sample, folds_by_image
+from detector_ood.core.boxes import Boxes, even_sample, folds_by_image
+from detector_ood.fitting.weights import learn_weights
 from detector_ood.records.matching import Outcome
 from tests.support import CLASSES, blobs, quick, toy_detector
 
@@ -48,7 +51,7 @@ def test_a_constant_column_and_a_constant_view_do_no_harm(recipe):
 @pytest.mark.parametrize("classes", [1, 3])
 def test_twenty_boxes_a_class_are_enough(classes):
     head = OODHead.fit(*blobs(20 * classes, classes))
-    assert "flow" not in head.density.terms["backbone"]
+    assert "flow" not in head.score.sum.terms["backbone"]
     assert auroc(head, blobs(200, classes, seed=1), blobs(200, classes, seed=2, shift=2)) > 0.95
     assert head(*blobs(2000, classes, seed=1)).is_ood.float().mean() < 0.12
 
@@ -81,12 +84,25 @@ def test_an_uncovered_class_is_reported_and_scored_against_the_others(caplog):
         assert strange.is_ood.all()
 
 
-def test_both_ways_to_search_prototypes_run_as_a_graph():
-    for count in (90, 450):
-        head, (views, labels) = OODHead.fit(*blobs(count)), blobs(9, seed=1)
-        expected = head.density.compile()(views, labels).sum(1)
-        torch.testing.assert_close(head(views, labels).log_likelihood, expected, atol=1e-3, rtol=0)
-        assert len(head(*blobs(0))) == 0
+def test_a_misspelt_term_is_refused_before_the_detector_starts(detector, toy_data):
+    detector.register_forward_hook(lambda *_: pytest.fail("the detector ran"))
+    with pytest.raises(OODError, match=r"no term 'neighbor'.*'neighbour'"):
+        fit_ood(detector, toy_data, class_names=CLASSES, recipe=quick("default", "terms.mid.neighbor=1"))
+
+
+def test_weights_agree_with_a_bounded_optimiser():
+    familiar, strange, prior = torch.randn(300, 4), torch.randn(80, 4) - torch.tensor([2, 1, 0, -2]), torch.ones(4)
+
+    def loss(point):
+        weights, bias = torch.tensor(point[:-1]), point[-1]
+        misfit = (
+            softplus(-familiar.double() @ weights - bias).mean() + softplus(strange.double() @ weights + bias).mean()
+        )
+        return float(misfit + 0.1 * (weights - 0.5).square().sum())
+
+    expected = minimize(loss, np.ones(5), bounds=[(0, None)] * 4 + [(None, None)]).x[:-1]
+    assert expected[3] == 0
+    np.testing.assert_allclose(learn_weights(familiar, strange, prior, 0.1), 4 * expected / expected.sum(), atol=1e-3)
 
 
 def test_non_finite_boxes_are_left_out_and_counted(caplog):
@@ -101,8 +117,8 @@ def test_left_out_classes_favour_the_view_that_tells_classes_apart():
     views["mid"] = torch.randn_like(views["mid"])
     views["backbone"] += 3 * torch.randn_like(views["backbone"])
     fixed, learnt = (OODHead.fit(views, labels, recipe=quick("default", *each)) for each in (["learn="], []))
-    assert learnt.density.view_weights["backbone"] > 1.2 * fixed.density.view_weights["backbone"]
-    assert learnt.density.view_weights["logits"] == pytest.approx(fixed.density.view_weights["logits"])
+    assert learnt.score.sum.view_weights["backbone"] > 1.2 * fixed.score.sum.view_weights["backbone"]
+    assert learnt.score.sum.view_weights["logits"] == pytest.approx(fixed.score.sum.view_weights["logits"])
 
 
 def test_examples_of_unknowns_set_the_weights():
@@ -111,7 +127,7 @@ def test_examples_of_unknowns_set_the_weights():
         return views | {"logits": views["logits"] + 1.5}, labels
 
     plain, guided = OODHead.fit(*blobs(300)), OODHead.fit(*blobs(300), unknowns=strange(15, 1))
-    assert guided.density.view_weights["logits"] > 2 * plain.density.view_weights["logits"]
+    assert guided.score.sum.view_weights["logits"] > 2 * plain.score.sum.view_weights["logits"]
     assert auroc(guided, blobs(600, seed=2), strange(600, 3)) > auroc(plain, blobs(600, seed=2), strange(600, 3))
 
 
@@ -163,7 +179,7 @@ class TestWithADetector:
             fit_ood(detector, toy_data, "val", CLASSES, unknowns=each)
             for each in (None, strange, [strange[0].image_path])
         )
-        assert all(head.density.view_weights != plain.density.view_weights for head in guided)
+        assert all(head.score.sum.view_weights != plain.score.sum.view_weights for head in guided)
         with pytest.raises(OODError, match="Give it to `load_dataset`"):
             fit_ood(detector, load_dataset(toy_data), "train", CLASSES)
 
@@ -174,7 +190,7 @@ class TestWithADetector:
         head.calibrate(detector, toy_data, split="val")
         assert not torch.equal(wrapped(image)[0]["ood_p_value"], before["ood_p_value"])
         head.calibrate(detector, toy_data, split="val")  # the same site again is fine
-        with pytest.raises(OODError, match="fitted on 70"):
+        with pytest.raises(OODError, match="70 of the 70 images"):
             head.calibrate(detector, toy_data, split="train")
         with pytest.raises(OODError, match="another detector"):
             head.calibrate(toy_detector(1), toy_data, split="test")

@@ -4,10 +4,10 @@ import pytest
 import torch
 from torch.autograd.functional import jacobian
 
+from detector_ood.core.recipe import VARIANTS
 from detector_ood.flows import Flow, FlowSpec, TrainingSpec, fit_flow
-from detector_ood.flows.fold import fold
+from detector_ood.flows.fold import FoldedFlow
 from detector_ood.paper.toy import CELL_AREA, TARGETS, grid
-from detector_ood.recipe import VARIANTS
 from tests.support import blobs
 
 ARCHITECTURES = ["glow", "realnvp", "nsf"]
@@ -42,7 +42,7 @@ def test_it_inverts_and_its_log_determinant_matches_autograd(architecture, size)
 @pytest.mark.parametrize("architecture", ["glow", "realnvp"])
 def test_the_folded_form_is_the_same_function(architecture, variant, size):
     flow, u = scrambled(size, architecture, variant), torch.randn(20, size)
-    torch.testing.assert_close(fold(flow)(u), flow.score(u), atol=1e-3, rtol=1e-5)
+    torch.testing.assert_close(FoldedFlow(flow)(u), flow.score(u), atol=1e-3, rtol=1e-5)
 
 
 @pytest.fixture(scope="module", params=[*(f"glow:{each}" for each in VARIANTS), "realnvp:crsb_ib", "nsf:crsb_ib"])

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from detector_ood import OODError, Records, extract, load_dataset
-from detector_ood.records.records import COLUMNS
+from detector_ood.records.store import COLUMNS
 from tests.support import CLASSES, toy_detector
 
 

@@ -1,0 +1,1 @@
+"""The public classes and functions, which say how the layers below combine."""

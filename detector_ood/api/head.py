@@ -1,0 +1,117 @@
+"""`OODHead`: views in; log-likelihood, p-value and flag out."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from detector_ood.core.defaults import DEFAULT_RATE
+from detector_ood.core.files import StrPath, write_whole
+from detector_ood.core.inputs import checked_boxes, checked_views
+from detector_ood.core.provenance import Provenance
+from detector_ood.core.recipe import Recipe, load_recipe
+from detector_ood.core.scores import Scores
+from detector_ood.core.views import needs_encoder
+from detector_ood.fitting.fit import fit_checkpoint
+from detector_ood.score.calibration import Calibration
+from detector_ood.score.checkpoint import MAX_SEEN_IMAGES, Checkpoint, read_checkpoint, write_checkpoint
+from detector_ood.score.export import as_onnx
+
+_CHUNK = 1024  # rows whose activations stay in the cache
+
+
+class OODHead:
+    """What is fitted for one detector, and judges its boxes. Its computation is the module `score`.
+
+    It always computes in float32 on the CPU, and returns its scores on the device of the labels.
+    """
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.info, self.score, self.fit_images, self.site_images = checkpoint
+
+    @staticmethod
+    def fit(
+        views: Mapping[str, Tensor],
+        labels: Tensor,
+        image_ids: Any = None,
+        recipe: StrPath | Recipe = "default",
+        *,
+        seed: int = 0,
+        class_names: Sequence[str] | None = None,
+        unknowns: tuple[Mapping[str, Tensor], Tensor] | None = None,
+    ) -> "OODHead":
+        """Fit on familiar boxes.
+
+        Args:
+            views: (N, D) tensors by name. The recipe's views that are absent are done without.
+            labels: (N,) the detector's label for each box.
+            image_ids: (N,) so that boxes of one image are held out together. Without it, each box is an image.
+            unknowns: The views and labels of a few boxes that should be flagged. They set the terms' weights.
+        """
+        boxes, examples = checked_boxes(views, labels, image_ids), checked_boxes(*unknowns) if unknowns else None
+        return OODHead(fit_checkpoint(boxes, load_recipe(recipe), seed, class_names, examples))
+
+    @staticmethod
+    def load(path: StrPath) -> "OODHead":
+        return OODHead(read_checkpoint(path))
+
+    def save(self, path: StrPath) -> None:
+        """Write one safetensors file. If that fails, an earlier file at `path` stays whole."""
+        write_checkpoint(Checkpoint(self.info, self.score, self.fit_images, self.site_images), path)
+
+    def __call__(self, views: Mapping[str, Tensor], labels: Any, false_alarm_rate: float = DEFAULT_RATE) -> Scores:
+        self.score.calibration.check_rate(false_alarm_rate)
+        total, p_value, parts = self._scored(*checked_views(views, labels, self.info.view_sizes))
+        columns = [total, p_value, p_value <= false_alarm_rate, parts]
+        if isinstance(labels, Tensor) and not labels.is_cpu:
+            columns = [column.to(labels.device) for column in columns]
+        return Scores(list(self.score.sum.terms), *columns)
+
+    def _scored(self, views: Mapping[str, Tensor], labels: Tensor) -> tuple[Tensor, ...]:
+        if len(labels) <= _CHUNK:
+            with torch.autocast("cpu", enabled=False):
+                return self.score(views, labels)
+        spans = (slice(start, start + _CHUNK) for start in range(0, len(labels), _CHUNK))
+        chunks = [self._scored({name: view[span] for name, view in views.items()}, labels[span]) for span in spans]
+        return tuple(map(torch.cat, zip(*chunks, strict=True)))
+
+    def calibrate(self, source: Any, data: Any = None, *, split: str | None = None) -> "OODHead":
+        """Reset the p-values from familiar boxes of a new site. The log-likelihoods stay as they are.
+
+        Call it as `calibrate(detector, folder)`, with or without labels, `calibrate(records)`, or
+        `calibrate(views, labels)`. Models that wrap this head follow at once.
+        """
+        if isinstance(source, Mapping):
+            boxes, images = checked_boxes(source, data), self.site_images[:0]
+        else:
+            from detector_ood.api.sources import site_boxes  # here, so that loading a head needs no data reader
+
+            boxes = site_boxes(self.info, self._provenance(self.fit_images), source, data, split)
+            images = boxes.images.unique()[:MAX_SEEN_IMAGES]
+        scores, _, _ = self._scored(*checked_views(boxes.views, boxes.labels, self.info.view_sizes))
+        self.score.calibration = Calibration().fit(scores, boxes.labels, len(self.info.class_names))
+        self.site_images = images
+        return self
+
+    def export_onnx(self, path: StrPath, false_alarm_rate: float = DEFAULT_RATE) -> None:
+        """Write the head with its calibration as one ONNX file, for any number of boxes."""
+        self.score.calibration.check_rate(false_alarm_rate)
+        write_whole(path, as_onnx(self.score, self.info, false_alarm_rate))
+
+    @property
+    def uncovered_classes(self) -> list[str]:
+        """The classes of which the fit had no box. Theirs are compared with familiar boxes of any class."""
+        return self.info.uncovered_classes
+
+    @property
+    def provenance(self) -> Provenance:
+        return self._provenance(torch.cat([self.fit_images, self.site_images]))
+
+    def _provenance(self, images: Tensor) -> Provenance:
+        encoder = self.info.recipe.encoder if needs_encoder(self.info.view_sizes) else None
+        return Provenance("the head", self.info.detector, encoder, images.numpy())
+
+    def __repr__(self) -> str:
+        boxes = sum(self.info.boxes_per_class)
+        return f"OODHead(recipe {self.info.recipe.name!r}, views {', '.join(self.info.view_sizes)}, {boxes:,} boxes)"

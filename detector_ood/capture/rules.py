@@ -1,0 +1,143 @@
+"""How each torch operation moves elements. A rule yields the tensors of a result with their lookups."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from detector_ood.capture.lookups import Layout, Lookup, Lookups, from_parts, snapshot
+
+Traced = Iterator[tuple[Tensor, Lookup]]
+
+
+class Call(NamedTuple):
+    func: Callable[..., Any]
+    args: Sequence[Any]
+    kwargs: dict[str, Any]
+    result: Any
+
+    def dim(self, position: int, default: int) -> int:
+        if len(self.args) > position:
+            return self.args[position]
+        return self.kwargs.get("dim", self.kwargs.get("axis", default))
+
+    def again(self) -> Callable[[Tensor], Any]:
+        """The same operation, for another first argument."""
+        func, rest = self.func, snapshot(list(self.args[1:]))
+        options = {name: snapshot(value) for name, value in self.kwargs.items() if name != "out"}
+        return lambda source: func(source, *rest, **options)
+
+
+def _pick(values: Tensor, at: np.ndarray) -> np.ndarray:
+    flat = values.reshape(-1)
+    return flat.numpy()[at] if flat.is_cpu else flat[torch.from_numpy(at).to(flat.device)].cpu().numpy()
+
+
+def _through_view(lookup: Lookup, shape: torch.Size, take_view: Callable[[Tensor], Tensor]) -> Lookup:
+    # The empty tensor is never touched: only its view's strides are read.
+    return lambda at: lookup(Layout.of(take_view(torch.empty(shape, dtype=torch.uint8, device="cpu"))).places(at))
+
+
+def _reshape(lookups: Lookups, call: Call) -> Traced:
+    if call.result is not call.args[0] and isinstance(call.result, Tensor) and (lookup := lookups.get(call.args[0])):
+        yield call.result, lookup
+
+
+def _pointwise(lookups: Lookups, call: Call) -> Traced:
+    if traced := [(each.shape, lookup) for each in call.args[:2] if (lookup := lookups.get(each))]:
+        size = call.result.shape
+        shape, lookup = next((pair for pair in traced if pair[0] == size), traced[0])
+        yield call.result, lookup if shape == size else _through_view(lookup, shape, lambda x: x.expand(size))
+
+
+def _view(lookups: Lookups, call: Call) -> Traced:
+    if lookup := lookups.get(call.args[0]):
+        shape, take_view = call.args[0].shape, call.again()
+        if isinstance(call.result, Tensor):
+            yield call.result, _through_view(lookup, shape, take_view)
+            return
+        for index, part in enumerate(call.result):
+            take_part = lambda x, index=index: take_view(x)[index]  # noqa: E731
+            yield part, _through_view(lookup, shape, take_part)
+
+
+def _replay(lookups: Lookups, call: Call) -> Traced:
+    """Any rearrangement, by doing the same to the elements' numbers."""
+    if lookup := lookups.get(call.args[0]):
+        shape, device, rearrange = call.args[0].shape, call.args[0].device, call.again()
+
+        def back(at: np.ndarray) -> np.ndarray:
+            return lookup(_pick(rearrange(torch.arange(shape.numel(), device=device).view(shape)), at))
+
+        yield call.result, back
+
+
+def _index(lookups: Lookups, call: Call) -> Traced:
+    source, index = call.args
+    if source not in lookups:
+        return
+    parts = index if isinstance(index, tuple) else (index,)
+    if all(part is None or part is Ellipsis or type(part) in (int, slice) for part in parts):
+        yield from _view(lookups, call)
+    elif isinstance(index, Tensor) and index.dim() and index.dtype != torch.uint8 and (lookup := lookups.get(source)):
+        # Whole rows: the common case, and too large to replay for a dense detector.
+        is_mask, length, index = index.dtype == torch.bool, len(source), snapshot(index)
+        row_size = math.prod(source.shape[index.dim() if is_mask else 1 :])
+
+        def back(at: np.ndarray) -> np.ndarray:
+            row, column = np.divmod(at, row_size)
+            rows = np.flatnonzero(index.cpu().numpy())[row] if is_mask else _pick(index, row) % length
+            return lookup(rows.astype(np.int64) * row_size + column)
+
+        yield call.result, back
+    else:
+        yield from _replay(lookups, call)
+
+
+def _select(lookups: Lookups, call: Call) -> Traced:
+    """`topk`, `sort` and `max` along a dimension, which say where each value was."""
+    if not isinstance(call.result, tuple) or not (lookup := lookups.get(call.args[0])):
+        return
+    values, indices = call.result[0], snapshot(call.result[1])
+    shape, dim = call.args[0].shape, call.dim(2 if call.func.__name__ == "topk" else 1, default=-1)
+
+    def back(at: np.ndarray) -> np.ndarray:
+        kept_shape = list(shape)
+        kept_shape[dim] = indices.shape[dim] if indices.dim() == len(shape) else 1
+        coordinates = list(np.unravel_index(at, kept_shape))
+        coordinates[dim] = _pick(indices, at)
+        return lookup(np.ravel_multi_index(coordinates, shape))
+
+    yield values, back
+
+
+def _join(lookups: Lookups, call: Call) -> Traced:
+    parts = [lookups.get(part) for part in call.args[0]]
+    if not any(parts):
+        return
+    outer, counts = math.prod(call.result.shape[: call.dim(1, default=0)]), [part.numel() for part in call.args[0]]
+
+    def back(at: np.ndarray) -> np.ndarray:
+        widths = np.array(counts) // outer
+        row, column = np.divmod(at, widths.sum())
+        return from_parts(parts, widths, column, row)
+
+    yield call.result, back
+
+
+_ARITHMETIC = ("add", "sub", "mul", "div", "truediv", "pow", "sigmoid", "exp", "log", "sqrt", "clamp", "clip")
+_NAMES = {
+    _reshape: "view reshape flatten unflatten squeeze unsqueeze view_as reshape_as contiguous clone detach data "
+    "to type type_as float half bfloat16 double cpu cuda",
+    _pointwise: "softmax log_softmax "
+    + " ".join(f"{name} {name}_ __{name}__ __r{name}__ __i{name}__" for name in _ARITHMETIC),
+    _view: "permute transpose t T mT movedim expand expand_as select narrow split split_with_sizes chunk unbind",
+    _replay: "gather index_select masked_select take_along_dim repeat repeat_interleave flip",
+    _index: "__getitem__",
+    _select: "topk sort max min",
+    _join: "cat concat concatenate stack",
+}
+RULES = {name: rule for rule, names in _NAMES.items() for name in names.split()}

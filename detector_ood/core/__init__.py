@@ -1,0 +1,1 @@
+"""What every layer speaks of: boxes, views, scores, recipes, and where boxes came from."""

@@ -1,0 +1,1 @@
+"""What terms are built from."""

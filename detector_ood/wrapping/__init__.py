@@ -1,1 +1,0 @@
-"""A detector and a head, joined: the detector's own output, plus three fields a box."""
