@@ -4,6 +4,8 @@ import json
 import re
 import shlex
 import shutil
+import subprocess
+import sys
 
 import pytest
 
@@ -51,6 +53,13 @@ def test_examples_run(page, toy_data, head, tmp_path, monkeypatch):
             for command, *arguments in map(shlex.split, text.splitlines()):
                 assert command in ("detector-ood", "make", "pip")
                 assert command != "detector-ood" or not run(*arguments)
+
+
+def test_the_example_adapter_passes_the_contract_as_the_page_says(tmp_path):
+    adapter, test = (text for kind, text in blocks(ROOT / "docs/adapters.md") if kind == "python")
+    (tmp_path / "test_grid.py").write_text(adapter.partition("\nadapter = ")[0] + test)
+    done = subprocess.run([sys.executable, "-m", "pytest", "-q"], cwd=tmp_path, capture_output=True, text=True)
+    assert re.search(r"^\d+ passed", done.stdout, re.M), done.stdout
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torchvision.ops import roi_align
 
 from detector_ood.capture.hub import cached_commit, from_hub
 from detector_ood.core.recipe import EncoderSpec
@@ -39,6 +38,8 @@ class Encoder:
         self.width = self._features(torch.zeros(1, 3, spec.crop_size, spec.crop_size)).shape[1]
 
     def crops(self, picture: Tensor, boxes: Tensor) -> Tensor:
+        from torchvision.ops import roi_align  # here: on old torch, importing it also starts any ONNX Runtime
+
         _, height, width = picture.shape
         boxes = boxes.detach().float().nan_to_num().clamp(min=0).minimum(boxes.new_tensor([width, height] * 2).float())
         return roi_align(picture[None].float().to(boxes.device), [boxes], self.spec.crop_size, aligned=True)

@@ -13,6 +13,7 @@ import numpy as np
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from detector_ood.capture.indexing import MODES_SEE_INDEXING, VisibleIndexing
 from detector_ood.capture.lookups import Lookups, lost
 from detector_ood.capture.rules import RULES, Call
 
@@ -23,10 +24,23 @@ class Trace(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self._lookups = Lookups()
+        self._indexing = None if MODES_SEE_INDEXING else VisibleIndexing()
+
+    def __enter__(self) -> "Trace":
+        if self._indexing:
+            self._indexing.show()
+        return super().__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)
+        if self._indexing:
+            self._indexing.hide()
 
     def mark(self, tensor: Tensor, first_id: int = 0) -> None:
         """Number the elements of `tensor` in row-major order."""
         self._lookups.set(tensor, lambda at: first_id + at)
+        if self._indexing:
+            self._indexing.add(tensor)
 
     def origins(self, tensor: Tensor) -> np.ndarray:
         """The id behind each element of `tensor`, or `LOST`."""
@@ -36,6 +50,8 @@ class Trace(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs, lookups = kwargs or {}, self._lookups
         result = func(*args, **kwargs)
+        if self._indexing:
+            self._indexing.follow(args, result)
         name = func.__name__
         if name == "__get__":
             if not isinstance(result, Tensor):

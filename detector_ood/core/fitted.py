@@ -17,7 +17,7 @@ class Fitted(nn.Module):
     def keep(self, **tensors: Tensor) -> None:
         """Store the result of fitting, and prepare for calls."""
         for name, tensor in tensors.items():
-            self.register_buffer(name, tensor)
+            self.register_buffer(name, tensor.contiguous())
         self.prepare()
 
     def prepare(self) -> None:

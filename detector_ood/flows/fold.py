@@ -53,11 +53,14 @@ def _mlp(x: Tensor, layers: Sequence[Affine]) -> Tensor:
 class _Coupling(_Folded):
     """An affine map, then a coupling. Gives the new point and the log-scales."""
 
+    def __init__(self, affine: Affine, conditioner: Sequence[Affine]) -> None:
+        super().__init__([affine, *conditioner])
+        self.kept, self.moved = (len(affine[1]) + 1) // 2, len(affine[1]) // 2
+
     def forward(self, u: Tensor) -> tuple[Tensor, Tensor]:
         affine, *conditioner = self.layers()
-        size = len(affine[1])
-        kept, moved = linear(u, *affine).split_with_sizes([size - size // 2, size // 2], 1)
-        shift, raw = _mlp(kept, conditioner).split_with_sizes([size // 2] * 2, 1)
+        kept, moved = linear(u, *affine).split_with_sizes([self.kept, self.moved], 1)
+        shift, raw = _mlp(kept, conditioner).split_with_sizes([self.moved, self.moved], 1)
         log_scale = -MAX_LOG_SCALE * raw.tanh()
         return torch.cat([kept, (moved - shift) * log_scale.exp()], 1), log_scale
 
@@ -100,7 +103,7 @@ class FoldedFlow(nn.Module):
         for layer in flow.layers:
             if isinstance(layer, flows.AffineCouplingBlock):
                 affine, step = _merged(run, flow.size)
-                self.couplings.append(_Coupling([affine, *_linear_layers(layer.flows[1].param_map.net)]))
+                self.couplings.append(_Coupling(affine, _linear_layers(layer.flows[1].param_map.net)))
                 run, log_det = [], log_det + step
             else:
                 run.append(layer)

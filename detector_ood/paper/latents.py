@@ -36,9 +36,9 @@ def tsne_figure(train: Records, test: Records | None, recipe: Recipe, seed: int 
         for index, label in enumerate(np.unique(shown.labels[:known])):
             own = np.flatnonzero(shown.labels[:known] == label)
             name = plain(shown.detector.class_names[label]) if index < _LEGEND_CLASSES else None
-            top.scatter(x[own], y[own], 6, f"C{index}", "os"[index // 10 % 2], label=name)
+            top.scatter(x[own], y[own], 6, f"C{index}", marker="os"[index // 10 % 2], label=name)
         if len(shown) > known:
-            top.scatter(x[known:], y[known:], 12, "black", "x", linewidths=0.6, label="unknown")
+            top.scatter(x[known:], y[known:], 12, "black", marker="x", linewidths=0.6, label="unknown")
         dots = bottom.scatter(x, y, 6, scores.clamp(min=scores.quantile(0.02)))
         figure.colorbar(dots, ax=bottom, label="log-likelihood")
         top.set(title=title, xticks=[], yticks=[])

@@ -51,7 +51,13 @@ def histograms(evaluation: Results) -> bytes:
         low, high = np.quantile(run.scores[run.scores > -1e20], [0.01, 1])  # the outer bin takes the far tail
         for rows, colour, label in ((familiar, FAMILIAR, "correct"), (~familiar, UNKNOWN, "unknown")):
             axes.hist(
-                run.scores[rows].clip(low, high), 40, (low, high), density=True, color=colour, alpha=0.55, label=label
+                run.scores[rows].clip(low, high),
+                40,
+                range=(low, high),
+                density=True,
+                color=colour,
+                alpha=0.55,
+                label=label,
             )
         axes.set(title=plain(name), yticks=[])
     for axes in grid.flat[len(evaluation.runs) :]:

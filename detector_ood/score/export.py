@@ -51,6 +51,6 @@ def _exported(module: nn.Module, example: tuple[Any, ...], inputs: list[str], ax
     file: Any = io.BytesIO()
     with torch.no_grad(), torch.autocast("cpu", enabled=False), warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)
-        names = {"input_names": inputs, "output_names": _OUTPUTS, "dynamic_axes": axes}
+        names: dict[str, Any] = {"input_names": inputs, "output_names": _OUTPUTS, "dynamic_axes": axes}
         torch.onnx.export(module.eval(), example, file, opset_version=OPSET, **names, **options)
     return file.getvalue()

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 
-import torch
 from torch import Tensor, nn
 
 from detector_ood.core.views import finite_rows
@@ -22,5 +21,5 @@ class Score(nn.Module):
         labels = labels.clamp(0, self.calibration.groups.shape[0] - 1)
         parts = self.sum(views, labels)
         total = parts.sum(1)
-        total = torch.where(finite_rows(views) & (total > LOWEST), total, LOWEST)  # a maximum may have dropped a NaN
+        total = total.masked_fill(~(finite_rows(views) & (total > LOWEST)), LOWEST)  # a maximum may have dropped a NaN
         return total, self.calibration(total, labels), parts

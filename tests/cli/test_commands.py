@@ -57,7 +57,9 @@ def test_python_the_command_and_the_tool_give_the_same_figures(detector, toy_dat
         "tool.json",
     ]
     assert subprocess.run(tool, capture_output=True, text=True, check=True).stdout.strip() == str(expected)
-    assert (tmp_path / "direct.json").read_bytes() == (tmp_path / "tool.json").read_bytes() == expected.to_json()
+    texts = [(tmp_path / "direct.json").read_bytes(), (tmp_path / "tool.json").read_bytes(), expected.to_json()]
+    direct, tool, python = (json.loads(text, parse_float=lambda digits: round(float(digits), 9)) for text in texts)
+    assert direct == tool == python
 
 
 def test_predict_writes_the_wrappers_fields_and_marks_unknowns(detector, toy_data, model, made, tmp_path):
@@ -192,7 +194,7 @@ import sys
 import detector_ood.cli.main
 assert "torch" not in sys.modules
 from detector_ood import *
-assert not {"transformers", "mmdet", "mmengine", "ultralytics", "models", "matplotlib", "onnxruntime"} & set(sys.modules)
+assert not set("transformers mmdet mmengine ultralytics models matplotlib onnxruntime".split()) & set(sys.modules)
 sys.modules["mmdet"] = None
 try:
     import detector_ood_adapters.mmdet

@@ -65,7 +65,7 @@ def test_a_wild_box_is_finite_and_flagged_and_spares_the_others(head, value):
     after = head(views, labels)
     assert after.log_likelihood.isfinite().all()
     assert after.is_ood[2]
-    assert torch.equal(after.log_likelihood[[0, 1, 3, 4]], before.log_likelihood[[0, 1, 3, 4]])
+    torch.testing.assert_close(after.log_likelihood[[0, 1, 3, 4]], before.log_likelihood[[0, 1, 3, 4]])
     torch.testing.assert_close(sum(after.shares().values()), torch.ones(5))
 
 

@@ -20,9 +20,9 @@ class FlowTerm(Term):
         """Fit on one point a familiar box, stopping early by a seventh of their images, and keep `tensors` too."""
         held = folds_by_image(familiar.boxes, 7, familiar.seed) == 0
         present, labels = familiar.reading.classes.unique(return_inverse=True)
-        sets = (points[~held], labels[~held]), (points[held], labels[held])
-        settings = self.recipe.flow, self.recipe.training, familiar.seed
-        self.flow = fit_flow(*sets, len(present), *settings, title=f"Fitting {self.view}")
+        train, check, recipe = (points[~held], labels[~held]), (points[held], labels[held]), self.recipe
+        title = f"Fitting {self.view}"
+        self.flow = fit_flow(train, check, len(present), recipe.flow, recipe.training, familiar.seed, title)
         self.keep(flow_shape=torch.tensor([self.flow.size, self.flow.classes]), **tensors)
 
     def prepare(self) -> None:
