@@ -81,7 +81,7 @@ class YOLOv7Adapter(Adapter):
         if prediction not in _passes:
             raise OODError("`run_nms` needs the very tensor that the wrapped model returned: `model(images)[0]`.")
         capture, pixels, raw = _passes[prediction]
-        capture.trace.mark(prediction)
+        capture.mark(prediction)
         with capture.trace:
             output = nms(prediction, *args, **kwargs)
             confidences = [kept[:, 4] for kept in output]

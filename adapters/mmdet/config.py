@@ -16,7 +16,7 @@ from detector_ood_adapters.mmdet.adapter import MMDetAdapter, ScoredPredict
 
 
 class _LateScorer:
-    """A config is built before its checkpoint is loaded, so the weights are checked at the first prediction."""
+    """A config is built before its weights are loaded, so they are checked at the first prediction."""
 
     def __init__(self, adapter: MMDetAdapter, head: OODHead, rate: float) -> None:
         self.adapter, self.head, self.rate = adapter, head, rate
@@ -24,7 +24,7 @@ class _LateScorer:
         self.versions: list[int] = []
 
     def __call__(self) -> HeadScorer:
-        # Loading another checkpoint, or training, counts up the version of each tensor that it changes.
+        # Loading other weights, or training, counts up the version of each tensor that it changes.
         versions = [layer.weight._version for layer in self.adapter.classifiers if not layer.weight.is_inference()]
         if self.scorer is None or versions != self.versions:
             self.scorer, self.versions = HeadScorer(self.adapter, self.head, self.rate), versions
@@ -34,7 +34,7 @@ class _LateScorer:
 def with_ood(detector: Any, flow: StrPath, false_alarm_rate: float = DEFAULT_RATE, **config: Any) -> Any:
     """Build the detector of type `detector` from `config`, with scoring in its `predict`.
 
-    Its class and its `state_dict` stay as they are, so existing checkpoints load.
+    Its class and its `state_dict` stay as they are, so existing weights load.
     """
     model = MODELS.build({**config, "type": detector})
     adapter = MMDetAdapter(model)
@@ -45,7 +45,7 @@ def with_ood(detector: Any, flow: StrPath, false_alarm_rate: float = DEFAULT_RAT
 def from_config(config: StrPath, checkpoint: StrPath) -> Any:
     """`init_detector` on the CPU, without the `with_ood` entry: its head may be the one about to be fitted."""
     if not Path(checkpoint).is_file():
-        raise OODError(f"The checkpoint {checkpoint} does not exist. Name the detector as `config.py:checkpoint.pth`.")
+        raise OODError(f"The weights {checkpoint} do not exist. Name the detector as `config.py:checkpoint.pth`.")
     settings = Config.fromfile(config)
     if "flow" in settings.model:
         settings.model.type = settings.model.pop("detector")

@@ -1,4 +1,4 @@
-# Your own config goes here. Its checkpoint loads unchanged.
+# Your own config goes here. Its weights load unchanged.
 _base_ = "mmdet::faster_rcnn/faster-rcnn_r50_fpn_1x_coco.py"
 
 # The one entry that adds the three fields to `pred_instances`.

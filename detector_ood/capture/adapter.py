@@ -15,7 +15,7 @@ from detector_ood.capture.wrapped import Scorer, WrappedDetector
 from detector_ood.core.detections import Detections, Rows
 from detector_ood.core.errors import OODError, listing
 from detector_ood.core.scores import Scores
-from detector_ood.core.views import Source, from_source
+from detector_ood.core.views import LOGITS, Source, from_source
 from detector_ood.data import Dataset
 
 ENTRY_POINT_GROUP = "detector_ood.adapters"
@@ -65,7 +65,8 @@ class Adapter(ABC):
         for each in found:
             if isinstance(each.rows, Rows) and len(each):
                 columns, own = each.rows.columns, each.labels.cpu().numpy() + stop - self.label_count
-                if ((start <= columns) & (columns < stop) & (columns != own)).any():
+                in_range = 0 <= start < stop <= each.rows[LOGITS].shape[1] and stop - start <= self.label_count
+                if not in_range or ((start <= columns) & (columns < stop) & (columns != own)).any():
                     raise OODError(
                         f"{type(self.detector).__name__} is not supported: its labels are not its logits' columns. "
                         "Its post-processing may relabel boxes, or the adapter's `class_columns` may be wrong."

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from detector_ood.capture.hooks import Listener, listening
 from detector_ood.capture.lookups import LOST
-from detector_ood.capture.trace import Trace
+from detector_ood.capture.trace import Preserved, Trace
 from detector_ood.core.detections import Rows
 from detector_ood.core.errors import OODError
 from detector_ood.core.views import Source, view
@@ -23,6 +23,34 @@ class Tap(NamedTuple):
 
     module: nn.Module
     keep: Callable[[Any], Any] = lambda output: [output]
+
+
+class _Marked:
+    """Numbers the logits of several calls one after another. Dense ones are (B, anchors * width, H, W)."""
+
+    def __init__(self, width: int, is_dense: bool) -> None:
+        self.width, self.is_dense = width, is_dense
+        self._starts, self._cells = [0], [1]
+
+    def add(self, shape: torch.Size) -> int:
+        """The first id of a new call."""
+        self._cells.insert(-1, shape[2:].numel() if self.is_dense else 1)
+        self._starts.append(self._starts[-1] + shape.numel())
+        return self._starts[-2]
+
+    def locate(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        starts = np.array(self._starts)
+        call = starts.searchsorted(ids, side="right") - 1
+        return call, ids - starts[call]
+
+    def columns(self, call: np.ndarray, position: np.ndarray) -> np.ndarray:
+        """Which of its candidate's logits each position is."""
+        return position // np.array(self._cells)[call] % self.width
+
+    def candidate_of(self, ids: np.ndarray) -> np.ndarray:
+        """The position of the candidate's first logit. The stages of a cascade share it."""
+        call, position = self.locate(ids)
+        return position - self.columns(call, position) * np.array(self._cells)[call]
 
 
 class Capture:
@@ -39,22 +67,22 @@ class Capture:
         self, classifiers: Sequence[nn.Module], width: int, taps: Sequence[tuple[str, Tap]], views: Collection[str]
     ) -> None:
         self.width, self.views = width, views
-        self.trace = Trace()
+        self._marked = _Marked(width, any(isinstance(each, nn.Conv2d) for each in classifiers))
+        self.trace = Trace(self._marked.candidate_of)
         self.tapped: dict[str, list[Any]] = defaultdict(list)
-        self.calls: list[tuple[Tensor | None, Tensor]] = []
+        self._calls: list[tuple[Preserved | None, Preserved]] = []
         self._classifiers = classifiers
         self._taps = [(name, tap) for name, tap in taps if name in views or view(name).source is not Source.MAP]
-        self._first_ids = [0]
 
     @contextmanager
     def recording(self, trace: bool = True) -> Iterator[None]:
         with ExitStack() as stack:
 
             def on_classifier(args: tuple[Any, ...], logits: Tensor) -> None:
-                self.calls.append((args[0] if "head" in self.views else None, logits))
-                self.trace.mark(logits, self._first_ids[-1])
-                self._first_ids.append(self._first_ids[-1] + logits.numel())
-                if trace and len(self.calls) == 1:  # the backbone thus runs untraced, at full speed
+                features = self.trace.preserve(args[0]) if "head" in self.views else None
+                self._calls.append((features, self.trace.preserve(logits)))
+                self.mark(logits)
+                if trace and len(self._calls) == 1:  # the backbone thus runs untraced, at full speed
                     stack.enter_context(self.trace)
 
             listeners: dict[nn.Module, list[Listener]] = defaultdict(list)
@@ -64,6 +92,15 @@ class Capture:
                 listeners[tap.module].append(partial(self._on_tap, name, tap))
             stack.enter_context(listening(listeners))
             yield
+
+    def mark(self, logits: Tensor) -> None:
+        """Trace from this tensor on. The classifiers' outputs are marked without being asked for."""
+        self.trace.mark(logits, self._marked.add(logits.shape))
+
+    @property
+    def calls(self) -> list[tuple[Tensor | None, Tensor]]:
+        """The classifiers' inputs and outputs, as they were at the time."""
+        return [(features and features.values, logits.values) for features, logits in self._calls]
 
     def _on_tap(self, name: str, tap: Tap, args: tuple[Any, ...], output: Any) -> None:
         self.tapped[name] += tap.keep(output)
@@ -85,27 +122,20 @@ class Capture:
 
     def locate(self, scores: Tensor) -> tuple[np.ndarray, np.ndarray]:
         """For each kept score, the classifier call that it came from and the flat position in that call's output."""
-        ids, starts = self.origins(scores), np.array(self._first_ids)
-        call = starts.searchsorted(ids, side="right") - 1
-        return call, ids - starts[call]
-
-    def _columns(self, call: np.ndarray, position: np.ndarray) -> np.ndarray:
-        """Which of its candidate's logits each of `locate`'s positions is."""
-        is_dense = isinstance(self._classifiers[0], nn.Conv2d)
-        cells = np.array([logits.shape[2:].numel() if is_dense else 1 for _, logits in self.calls], dtype=int)
-        return position // cells[call] % self.width
+        return self._marked.locate(self.origins(scores))
 
     def rows(self, call: np.ndarray, position: np.ndarray) -> Rows:
         """The `logits` and `head` views of the candidates at `locate`'s positions."""
-        device = self.calls[0][1].device if self.calls else None
+        calls = self.calls
+        device = calls[0][1].device if calls else None
         views = {"logits": torch.zeros(len(call), self.width, device=device)}
         if "head" in self.views:
             # Pyramid levels may differ in width; the narrower ones are padded with zeros.
             views["head"] = torch.zeros(len(call), max(map(_input_width, self._classifiers)), device=device)
         for index in set(call.tolist()):
             boxes = np.flatnonzero(call == index)
-            features, logits = self.calls[index]
-            if isinstance(self._classifiers[0], nn.Conv2d):
+            features, logits = calls[index]
+            if self._marked.is_dense:
                 image, channel, y, x = (axis[:, None] for axis in np.unravel_index(position[boxes], logits.shape))
                 own_logits = logits[image, channel - channel % self.width + np.arange(self.width), y, x]
                 own_features = None if features is None else features[image[:, 0], :, y[:, 0], x[:, 0]]
@@ -115,7 +145,7 @@ class Capture:
             views["logits"][boxes] = own_logits.detach().float()
             if own_features is not None:
                 views["head"][boxes, : own_features.shape[1]] = own_features.detach().float()
-        return Rows(views, self._columns(call, position))
+        return Rows(views, self._marked.columns(call, position))
 
 
 def _input_width(classifier: Any) -> int:

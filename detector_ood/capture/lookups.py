@@ -36,7 +36,7 @@ def snapshot(index: Any) -> Any:
     if isinstance(index, Tensor):
         return index.clone()
     if isinstance(index, slice):
-        return slice(snapshot(index.start), snapshot(index.stop), index.step)
+        return slice(snapshot(index.start), snapshot(index.stop), snapshot(index.step))
     if type(index) in (tuple, list):
         return type(index)(map(snapshot, index))
     return index.copy() if isinstance(index, np.ndarray) else index
@@ -112,7 +112,8 @@ def _on_cpu(index: Any) -> Any:
 class Lookups:
     """Each followed tensor's lookup. Writes are noted by storage, so they reach every view of the same memory."""
 
-    def __init__(self) -> None:
+    def __init__(self, candidate_of: Lookup) -> None:
+        self.candidate_of = candidate_of  # from ids to a number that the elements of one candidate box share
         self._entries: dict[int, tuple[weakref.ref[Tensor], Lookup, int]] = {}
         self._writes: dict[int, list[_Write]] = defaultdict(list)
         self._time = 0
@@ -139,8 +140,6 @@ class Lookups:
 
     def write(self, target: Tensor, index: Any = ..., value: Lookup | None = None, shape: Sequence[int] = ()) -> None:
         """Note `target[index] = x`, where x has that lookup and shape. Without a lookup, those elements are lost."""
-        if target.layout != torch.strided:
-            return
         if value and target not in self:
             self.set(target, lost)
         self._time += 1

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from detector_ood.capture.lookups import Layout, Lookup, Lookups, from_parts, snapshot
+from detector_ood.capture.lookups import LOST, Layout, Lookup, Lookups, from_parts, snapshot
 
 Traced = Iterator[tuple[Tensor, Lookup]]
 
@@ -47,10 +47,23 @@ def _reshape(lookups: Lookups, call: Call) -> Traced:
 
 
 def _pointwise(lookups: Lookups, call: Call) -> Traced:
-    if traced := [(each.shape, lookup) for each in call.args[:2] if (lookup := lookups.get(each))]:
-        size = call.result.shape
-        shape, lookup = next((pair for pair in traced if pair[0] == size), traced[0])
-        yield call.result, lookup if shape == size else _through_view(lookup, shape, lambda x: x.expand(size))
+    """The first traced operand is the origin, unless the operation blends the scores of two candidates."""
+    operands = (*call.args, *(value for name, value in call.kwargs.items() if name != "out"))
+    if not (traced := [(each.shape, lookup) for each in operands if (lookup := lookups.get(each))]):
+        return
+    size, candidate_of = call.result.shape, lookups.candidate_of
+    whole = [lookup for shape, lookup in traced if shape == size]  # a broadcast one is a factor that boxes share
+    if not whole:
+        yield call.result, _through_view(traced[0][1], traced[0][0], lambda x: x.expand(size))
+        return
+
+    def unblended(at: np.ndarray) -> np.ndarray:
+        ids, *others = (lookup(at) for lookup in whole)
+        for other in others:
+            ids = np.where((other == LOST) | (candidate_of(other) == candidate_of(ids)), ids, LOST)
+        return ids
+
+    yield call.result, whole[0] if len(whole) == 1 else unblended
 
 
 def _view(lookups: Lookups, call: Call) -> Traced:

@@ -7,23 +7,37 @@ a rule ends the trail, also in every tensor whose memory it writes to. That give
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from detector_ood.capture.indexing import MODES_SEE_INDEXING, VisibleIndexing
-from detector_ood.capture.lookups import Lookups, lost
+from detector_ood.capture.lookups import Lookup, Lookups, lost
 from detector_ood.capture.rules import RULES, Call
+
+_OPERATORS = "add sub mul truediv div floordiv mod pow and or xor lshift rshift"
+_WRITING_DUNDERS = {"__setitem__", "__set__", *(f"__i{name}__" for name in _OPERATORS.split())}
+
+
+@dataclass
+class Preserved:
+    """A tensor's present values. They are copied only if the detector goes on to overwrite them."""
+
+    values: Tensor
 
 
 class Trace(TorchFunctionMode):
     """While entered, follows marked tensors through this thread's torch operations."""
 
-    def __init__(self) -> None:
+    def __init__(self, candidate_of: Lookup = lambda ids: ids) -> None:
         super().__init__()
-        self._lookups = Lookups()
+        self._lookups = Lookups(candidate_of)
+        self._preserved: dict[int, list[Preserved]] = {}
         self._indexing = None if MODES_SEE_INDEXING else VisibleIndexing()
 
     def __enter__(self) -> "Trace":
@@ -42,30 +56,41 @@ class Trace(TorchFunctionMode):
         if self._indexing:
             self._indexing.add(tensor)
 
+    def preserve(self, tensor: Tensor) -> Preserved:
+        self._preserved.setdefault(tensor.untyped_storage().data_ptr(), []).append(preserved := Preserved(tensor))
+        return preserved
+
     def origins(self, tensor: Tensor) -> np.ndarray:
         """The id behind each element of `tensor`, or `LOST`."""
         positions = np.arange(tensor.numel())
         return (self._lookups.get(tensor) or lost)(positions) if len(positions) else positions
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        kwargs, lookups = kwargs or {}, self._lookups
+        kwargs, lookups, name = kwargs or {}, self._lookups, func.__name__
+        targets = _written_to(name, args, kwargs)
+        for target in targets:
+            for preserved in self._preserved.pop(target.untyped_storage().data_ptr(), ()):
+                preserved.values = preserved.values.clone()
         result = func(*args, **kwargs)
         if self._indexing:
             self._indexing.follow(args, result)
-        name = func.__name__
         if name == "__get__":
             if not isinstance(result, Tensor):
                 return result
             name = func.__self__.__name__
-        if name == "__setitem__":
-            target, index, value = args
-            written = lookups.get(value)
-            lookups.write(target, index, written, value.shape if written else ())
+        if name == "__setitem__" and targets:
+            written = lookups.get(args[2])
+            lookups.write(args[0], args[1], written, args[2].shape if written else ())
             return result
 
-        rule, targets = RULES.get(name) if args else None, _written_to(name, args, kwargs, result)
-        if rule and targets and "out" not in kwargs and args[0] in lookups:
-            return result  # arithmetic in place moves nothing
+        rule = RULES.get(name) if args else None
+        if (
+            rule
+            and targets
+            and "out" not in kwargs
+            and not any(map(lookups.__contains__, (*args[1:], *kwargs.values())))
+        ):
+            return result  # arithmetic in place with a constant moves nothing
         traced = list(rule(lookups, Call(func, args, kwargs, result))) if rule else []
         for target in targets:
             if lookup := next((lookup for tensor, lookup in traced if tensor is target), None):
@@ -77,14 +102,18 @@ class Trace(TorchFunctionMode):
         return result
 
 
-def _written_to(name: str, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> Sequence[Tensor]:
-    """The tensors that a call has changed, by torch's conventions: `out=`, `inplace=` and a trailing underscore."""
-    name = name.partition(".")[0]  # `torch.ops` adds an overload's name
+def _written_to(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Sequence[Tensor]:
+    """The tensors that a call will change, by torch's conventions: `out=`, `inplace=` and a trailing underscore."""
     target = kwargs.get("out")
     if target is None:
-        is_mutator = name == "__set__" or (name.endswith("_") and not name.endswith("__"))
-        is_operator = name.startswith("__i") and args and result is args[0]
-        if not args or not (is_mutator or is_operator or kwargs.get("inplace")):
+        if not args or not (_writes_in_place(name) or kwargs.get("inplace")):
             return ()
         target = args[0]
-    return [each for each in (target if isinstance(target, tuple | list) else [target]) if isinstance(each, Tensor)]
+    targets = target if isinstance(target, tuple | list) else [target]
+    return [each for each in targets if isinstance(each, Tensor) and each.layout == torch.strided]
+
+
+@cache
+def _writes_in_place(name: str) -> bool:
+    name = name.partition(".")[0]  # `torch.ops` adds an overload's name
+    return name in _WRITING_DUNDERS or (name.endswith("_") and not name.endswith("__"))

@@ -21,10 +21,11 @@ def printable(text: object) -> str:
     return "".join(char if char.isprintable() or char == "\n" else repr(char)[1:-1] for char in str(text))
 
 
-def require(module: str, package: str | None = None) -> ModuleType:
-    """Import an optional dependency, or say how to install it."""
+def require(module: str, package: str | None = None, *, extra: str | None = None) -> ModuleType:
+    """Import an optional dependency, or say how to install it: by its name, or as an extra of this package."""
     try:
         return import_module(module)
     except ModuleNotFoundError as error:
         name = package or module.partition(".")[0]
-        raise OODError(f"This needs {name} ({error}). Install it with: pip install {name}") from error
+        target = f'".[{extra}]" (in detector-ood\'s folder)' if extra else name
+        raise OODError(f"This needs {name} ({error}). Install it with: pip install {target}") from error

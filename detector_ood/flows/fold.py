@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from normflows import flows
 from torch import Tensor, nn
-from torch.nn.functional import linear
+from torch.nn.functional import linear, softplus
 
 from detector_ood.flows.bases import Mixture, Resampled
 from detector_ood.flows.blocks import MAX_LOG_SCALE
@@ -87,7 +87,7 @@ class _ResampledBase(_Folded):
     def forward(self, u: Tensor) -> Tensor:
         affine, *negated_acceptance, total = self.layers()
         z = linear(u, *affine)
-        accepted = (1 + _mlp(z, negated_acceptance).exp()).reciprocal()  # ONNX Runtime's sigmoid is coarse near zero
+        accepted = (-softplus(_mlp(z, negated_acceptance))).exp()  # ONNX Runtime's sigmoid is coarse near zero
         return linear(accepted, *total)[:, 0].log() - 0.5 * (z * z).sum(1) + self.constant
 
 

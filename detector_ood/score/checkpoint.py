@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
-from detector_ood.core.errors import OODError
+from detector_ood.core.errors import OODError, listing
 from detector_ood.core.files import MIB, StrPath, write_whole
 from detector_ood.core.versions import decode_versioned
 from detector_ood.score.calibration import Calibration
@@ -20,6 +20,7 @@ from detector_ood.score.info import FORMAT_VERSION, HeadInfo
 from detector_ood.score.migration import from_format_1
 from detector_ood.score.score import Score
 from detector_ood.score.sum import TermSum
+from detector_ood.terms import NAMES
 
 MAX_CHECKPOINT_BYTES = 1024 * MIB
 MAX_SEEN_IMAGES = 50_000  # beyond, the lowest hashes are a random sample, which still finds any sizeable overlap
@@ -83,6 +84,10 @@ def read_checkpoint(location: StrPath) -> Checkpoint:
         terms, images = layout.terms, (tensors.pop("fit_images"), tensors.pop("site_images"))
         if info.format_version == 1:
             terms, tensors = from_format_1(info, metadata["layout"], tensors)
+        if absent := {name for names in terms.values() for name in names} - set(NAMES):
+            raise OODError(
+                f"{path} has the term {listing(absent)}, which this installation lacks. Upgrade detector-ood."
+            )
         score = Score(TermSum(terms, info.recipe), Calibration())
         score.load_state_dict(tensors)
         return Checkpoint(info, score, *images)

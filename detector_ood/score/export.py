@@ -34,7 +34,7 @@ def as_onnx(score: Score, info: HeadInfo, rate: float) -> bytes:
     """Its inputs are the views and `labels`, for any number of boxes."""
     if any(isinstance(each, Flow) and each.spec.architecture == "nsf" for each in score.modules()):
         raise OODError("A spline flow cannot be exported. Fit with the architecture 'glow' or 'realnvp'.")
-    onnx = require("onnx")
+    onnx = require("onnx", extra="onnx")
     example = [torch.ones(3, size) for size in info.view_sizes.values()], torch.zeros(3, dtype=torch.long)
     inputs = [*info.view_sizes, "labels"]
     axes = {name: {0: "boxes"} for name in (*inputs, *_OUTPUTS)}
@@ -51,6 +51,10 @@ def _exported(module: nn.Module, example: tuple[Any, ...], inputs: list[str], ax
     file: Any = io.BytesIO()
     with torch.no_grad(), torch.autocast("cpu", enabled=False), warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)
+        warnings.simplefilter("error", torch.jit.TracerWarning)  # the graph would hold for the example alone
         names: dict[str, Any] = {"input_names": inputs, "output_names": _OUTPUTS, "dynamic_axes": axes}
-        torch.onnx.export(module.eval(), example, file, opset_version=OPSET, **names, **options)
+        try:
+            torch.onnx.export(module.eval(), example, file, opset_version=OPSET, **names, **options)
+        except (torch.jit.TracerWarning, torch.onnx.errors.OnnxExporterError) as error:
+            raise OODError(f"One of the head's terms cannot be exported: {str(error).partition('. ')[0]}.") from error
     return file.getvalue()

@@ -6,6 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from detector_ood.capture import Capture
 from detector_ood.capture.lookups import LOST
 from detector_ood.capture.trace import Trace
 
@@ -160,3 +161,32 @@ def test_writes_to_freed_memory_do_not_reach_its_next_user():
         for _ in range(20):
             x.clone().zero_()
             assert trace.origins(x.clone()).tolist() == list(range(64))
+
+
+@pytest.mark.parametrize(
+    "blend", [lambda x, y: 0 * x + y, lambda x, y: x.mul_(0).add_(y), lambda x, y: x.clamp(min=y), torch.add]
+)
+def test_a_blend_of_two_candidates_has_no_origin_but_one_of_a_candidates_own_logits_has(blend):
+    trace, x = Trace(candidate_of=lambda ids: ids // 2), torch.rand(3, 2)
+    trace.mark(x)
+    with trace:
+        across, within = blend(x.clone(), x.flip(0)), blend(x.clone(), x.flip(1))
+    assert trace.origins(across).tolist() == [LOST, LOST, 2, 3, LOST, LOST]
+    assert trace.origins(within).tolist() == list(range(6))
+
+
+@pytest.mark.parametrize(
+    "overwrite", [torch.sigmoid_, lambda z: z.__setitem__(..., z.flip(0)), lambda z: z[1:].div_(2)]
+)
+def test_views_are_read_as_the_classifier_left_them(overwrite):
+    classifier, features = torch.nn.Linear(5, 2), torch.randn(4, 5)
+    capture, expected = Capture([classifier], 2, [], ["head"]), features.clone()
+    with torch.no_grad():
+        with capture.recording():
+            overwrite(logits := classifier(features))
+            features.zero_()
+            scores = logits[:, 0]
+        call, position = capture.locate(scores)
+        rows = capture.rows(call, position)
+        assert torch.equal(rows["head"], expected[position // 2])
+        assert torch.equal(rows["logits"], classifier(expected)[position // 2])

@@ -38,11 +38,10 @@ class FlowTerm(Term):
         return super().train(False)  # in training mode, each call would move the base's normaliser
 
     def _load_from_state_dict(self, state_dict: Mapping[str, Tensor], prefix: str, *args: Any, **kwargs: Any) -> None:
-        size, classes = state_dict[f"{prefix}flow_shape"].tolist()
-        stored = sum(tensor.numel() for tensor in state_dict.values())
-        if state_dict[f"{prefix}flow.whitening.matrix"].shape != (size, size) or classes > stored:
-            raise ValueError("the flow's tensors do not have the stated sizes")
-        with torch.random.fork_rng([]):  # layers draw initial values, which must not move the caller's random state
-            self.flow = Flow(size, classes, self.recipe.flow).eval().requires_grad_(False)
-        self._modules.pop("folded", None)
+        if (shape := state_dict.get(f"{prefix}flow_shape")) is not None:
+            (size, classes), stored = shape.tolist(), sum(tensor.numel() for tensor in state_dict.values())
+            if state_dict[f"{prefix}flow.whitening.matrix"].shape != (size, size) or classes > stored:
+                raise ValueError("the flow's tensors do not have the stated sizes")
+            with torch.random.fork_rng([]):  # layers draw initial values, which must not move the caller's state
+                self.flow = Flow(size, classes, self.recipe.flow).eval().requires_grad_(False)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
