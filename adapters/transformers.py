@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 from functools import cached_property, partial
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 from PIL.Image import Image
@@ -13,6 +14,7 @@ from torchvision.ops import box_convert
 from detector_ood.capture import Adapter, Capture, Detections, Tap
 from detector_ood.capture.adapter import check_pixel_range
 from detector_ood.capture.hub import from_hub
+from detector_ood.capture.support import support
 from detector_ood.core.errors import OODError, listing
 from detector_ood.core.scores import Scores
 
@@ -58,8 +60,9 @@ class TransformersAdapter(Adapter):
         self.width = self.label_count + (self.activation == "softmax")
         layers = [each for name, each in detector.named_modules() if "class_" in name and isinstance(each, nn.Linear)]
         self.classifiers = [layer for layer in layers if layer.out_features == self.width]
-        if config.model_type == "yolos":
-            self.views = ("logits", "head", "backbone")
+        self.views = (
+            ("logits", "support", "head", "backbone") if config.model_type == "yolos" else (*self.views, "support")
+        )
 
     @cached_property
     def processor(self) -> Any:
@@ -105,6 +108,8 @@ class TransformersAdapter(Adapter):
             size = (width, height) if mask is None else (mask[index, 0].sum(), mask[index, :, 0].sum())
             own = boxes[index] * torch.stack([torch.as_tensor(side) for side in size * 2]).to(boxes)
             rows = {"logits": logits[index]} | ({} if features is None else {"head": features[index].detach()})
+            if "support" in views:
+                rows["support"] = support(boxes[index], labels[index], boxes[index], probabilities[index].T)
             columns = boxes[index], scores[index], labels[index], rows, capture.maps(index)
             picture = partial(self._picture, pixels)
             found.append(
@@ -121,7 +126,10 @@ class TransformersAdapter(Adapter):
         return pixels * std + mean
 
     def attach(self, output: Any, scores: Sequence[Scores]) -> Any:
-        fields = {name: torch.stack([each.fields()[name] for each in scores]) for name in scores[0].fields()}
+        fields = {
+            name: (torch.stack if torch.is_tensor(first) else np.stack)([each.fields()[name] for each in scores])
+            for name, first in scores[0].fields().items()
+        }
         if isinstance(output, tuple):
             return (*output, *fields.values())
         for name, values in fields.items():

@@ -2,21 +2,23 @@
 
 import copy
 from collections.abc import Callable, Collection, Iterable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import torch
 from PIL.Image import Image
 from torch import Tensor
+from torchvision.ops import box_convert
 from ultralytics.engine.model import Model
 from ultralytics.engine.results import Results
 
 from detector_ood.capture import Adapter, Capture, Detections
+from detector_ood.capture.support import support
 from detector_ood.capture.wrapped import Scorer
 from detector_ood.core.detections import scaled
 from detector_ood.core.errors import OODError
-from detector_ood.core.scores import FIELDS, Scores
+from detector_ood.core.scores import FIELDS, LOOKS_LIKE, Scores
 from detector_ood_adapters.yolo_layers import feature_taps
 
 OnBatch = Callable[[list[Results], list[Detections]], list[Results]]
@@ -37,6 +39,13 @@ class ScoredResults(Results):
             if name == "is_ood" and isinstance(values, Tensor):
                 values = values.bool()  # `.to(dtype)` is meant for the numbers
             setattr(result, name, values)
+        if (names := vars(self).get(LOOKS_LIKE)) is not None:
+            rows = (
+                torch.arange(len(names), device=getattr(args[0], "device", None))[args[0]]
+                if fn == "__getitem__"
+                else None
+            )
+            setattr(result, LOOKS_LIKE, names if rows is None else names[rows.reshape(-1).cpu().numpy()])
         return result
 
 
@@ -75,6 +84,11 @@ class _CapturingPredictor:
 
     def postprocess(self, predictions: Any, pixels: Tensor, *args: Any, **kwargs: Any) -> list[Results]:
         capture = vars(self).pop("_capture")
+        raw = predictions
+        while isinstance(raw, tuple | list):  # it comes with the feature maps, or with the masks' prototypes
+            raw = raw[0]
+        # NMS turns these into corners in place.
+        candidates = box_convert(raw[:, :4].mT, "cxcywh", "xyxy") if "support" in self.ood_views else None
         with capture.trace:
             results = super().postprocess(predictions, pixels, *args, **kwargs)  # type: ignore[misc]
             confidences = [result.boxes.conf for result in results]
@@ -85,7 +99,10 @@ class _CapturingPredictor:
             boxes, (rows, columns) = result.boxes.xyxy, result.orig_shape
             x, y = (width / columns, height / rows) if stretched else (min(width / columns, height / rows),) * 2
             own = scaled(boxes, x, y) + boxes.new_tensor([width - x * columns, height - y * rows] * 2) / 2
-            kept = boxes, scores, result.boxes.cls.long(), capture.rows(*capture.locate(scores)), capture.maps(index)
+            labels, views = result.boxes.cls.long(), capture.rows(*capture.locate(scores))
+            if candidates is not None:
+                views["support"] = support(own, labels, candidates[index], raw[index, 4 : 4 + capture.width])
+            kept = boxes, scores, labels, views, capture.maps(index)
             picture = partial(_picture, result)
             found.append(Detections(*kept, input_boxes=own, input_size=(height, width), picture=picture))
         return self.ood_on_batch(results, found)
@@ -111,6 +128,16 @@ class UltralyticsAdapter(Adapter):
         self.class_names = None if names == list(map(str, range(last_layer.nc))) else names
         self._extractor: Any = None
 
+    @cached_property
+    def _end2end(self) -> bool:
+        return getattr(self._as_predicted().model[-1], "end2end", False)
+
+    @property
+    def views(self) -> Sequence[str]:  # type: ignore[override]
+        """Only a model with NMS shows its candidates."""
+        has_nms = not (self._end2end or hasattr(self.detector.model.model[-1], "dec_score_head"))
+        return (*Adapter.views, "support") if has_nms else Adapter.views
+
     def check_eval_mode(self) -> None:
         """The predictor sets evaluation mode itself."""
 
@@ -130,8 +157,7 @@ class UltralyticsAdapter(Adapter):
         twin.predictor, twin.ood_adapter = None, self
         twin.callbacks = {event: list(callbacks) for event, callbacks in twin.callbacks.items()}
         load = self.detector._smart_load
-        end2end = getattr(self._as_predicted().model[-1], "end2end", False)
-        settings = {"ood_views": views, "ood_on_batch": staticmethod(on_batch), "ood_end2end": end2end}
+        settings = {"ood_views": views, "ood_on_batch": staticmethod(on_batch), "ood_end2end": self._end2end}
         predictor = type("Predictor", (_CapturingPredictor, load("predictor")), settings)
         twin._smart_load = lambda key: predictor if key == "predictor" else load(key)
         return twin

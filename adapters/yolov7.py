@@ -12,9 +12,11 @@ import torch
 from PIL.Image import Image
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
+from torchvision.ops import box_convert
 
 from detector_ood.capture import Adapter, Capture, Detections
 from detector_ood.capture.adapter import check_pixel_range
+from detector_ood.capture.support import FAINTEST, support
 from detector_ood.capture.wrapped import Scorer, WrappedDetector
 from detector_ood.core.detections import Rows
 from detector_ood.core.errors import OODError, require
@@ -32,6 +34,7 @@ class YOLOv7Adapter(Adapter):
     """For fitting, images are letterboxed to `model.imgsz`, or to 640 pixels if the model has no such attribute."""
 
     activation = "sigmoid"
+    views = (*Adapter.views, "support")
 
     def __init__(self, detector: Any) -> None:
         super().__init__(detector)
@@ -81,6 +84,7 @@ class YOLOv7Adapter(Adapter):
         if prediction not in _passes:
             raise OODError("`run_nms` needs the very tensor that the wrapped model returned: `model(images)[0]`.")
         capture, pixels, raw = _passes[prediction]
+        heard = [each[each[:, 4] > FAINTEST] for each in prediction.detach()] if "support" in views else []
         capture.mark(prediction)
         with capture.trace:
             output = nms(prediction, *args, **kwargs)
@@ -90,6 +94,8 @@ class YOLOv7Adapter(Adapter):
             candidates, columns = np.divmod(capture.origins(scores) % prediction[0].numel(), self.last_layer.no)
             levels = [each[index] for each in capture.tapped["levels"]]
             rows = _rows(candidates, [each[index] for each in raw], levels if "head" in views else None)
+            if heard:
+                rows["support"] = _support(kept, heard[index].float())
             found.append(
                 Detections(
                     boxes=kept[:, :4],
@@ -120,6 +126,12 @@ class YOLOv7Adapter(Adapter):
             each.with_boxes(general.scale_coords(pixels.shape[2:], each.boxes.float().clone(), image.size[::-1]))
             for each, image in zip(found, images, strict=True)
         ]
+
+
+def _support(kept: Tensor, candidates: Tensor) -> Tensor:
+    objectness, classes = candidates[:, 4:5], candidates[:, 5:]
+    confidences = objectness * classes if classes.shape[1] > 1 else objectness  # a lone class's logit is not trained
+    return support(kept[:, :4], kept[:, 5].long(), box_convert(candidates[:, :4], "cxcywh", "xyxy"), confidences.T)
 
 
 def _rows(candidates: np.ndarray, raw: Sequence[Tensor], levels: Sequence[Tensor] | None) -> dict[str, Tensor]:

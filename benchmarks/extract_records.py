@@ -1,51 +1,109 @@
-"""Make the records that the accuracy benchmarks read: `python -m benchmarks.extract_records NAME [COCO_JSON]`."""
+"""Make the records that the accuracy benchmarks read: `python -m benchmarks.extract_records [NAME[:PART] ...]`."""
 
+import io
 import sys
-from importlib import import_module
-from typing import Any
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
 
-import torch
+import numpy as np
+from PIL import Image, ImageEnhance, ImageFilter
 
 from benchmarks.places import AQUARIUM, RUNS, SHARED
-from detector_ood import extract, load_dataset
-from detector_ood.capture.hub import from_hub
-from detector_ood.cli.detectors import load_detector
-from detector_ood.core.views import VIEWS
-from detector_ood.data import Dataset
+from benchmarks.suite import BENCHMARKS, PAIRS
+from detector_ood import load_dataset
+from detector_ood.api.extract import wanted_for
+from detector_ood.api.extraction import MAY_BE_FAMILIAR, Extraction
+from detector_ood.data import Dataset, Sample, read_image
+from detector_ood.data.images import image_id
+from detector_ood.records.matching import Outcome
+
+HARMED_PHOTOS = 100
+CLIPS, FRAMES = 40, 8
 
 
-def keep(name: str, detector: Any, splits: dict[str, Dataset], class_names: list[str] | None = None) -> None:
-    for split, data in splits.items():
-        print(name, split, extract(detector, data, RUNS / name / split, class_names=class_names, views=VIEWS))
+def _jpeg(image: Image.Image) -> Image.Image:
+    image.save(file := io.BytesIO(), "JPEG", quality=15)
+    return Image.open(file)
 
 
-def main(name: str, coco_json: str = "") -> None:
-    aquarium = {split: load_dataset(AQUARIUM, split) for split in ("train", "val", "test")}
+HARMS: dict[str, Callable[[Image.Image], Image.Image]] = {
+    "blur": lambda image: image.filter(ImageFilter.GaussianBlur(2)),
+    "grey": lambda image: image.convert("L"),
+    "dark": lambda image: ImageEnhance.Brightness(image).enhance(0.35),
+    "jpeg": _jpeg,
+    "contrast": lambda image: ImageEnhance.Contrast(image).enhance(0.4),
+    "noise": lambda image: Image.fromarray(  # unlike the others, a kind that no fit has seen
+        np.random.default_rng(0).normal(np.asarray(image), 12).clip(0, 255).astype(np.uint8)
+    ),
+}
+
+
+def _saved(sample: Sample, image: Image.Image, path: Path) -> Sample:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    image.save(path, compress_level=1)
+    return replace(sample, image_path=path)
+
+
+def harmed(data: Dataset, harm: str, folder: Path) -> Dataset:
+    """Some photos of the reported half that hold only known objects, as far as there are such."""
+    samples = [each for each in data if image_id(each.image_path) % 2 or len(data) <= HARMED_PHOTOS]
+    samples = [each for each in samples if not {"rhino", "buffalo"} & set(each.class_names)][:HARMED_PHOTOS]
+    images = (HARMS[harm](read_image(each.image_path)) for each in samples)
+    saved = [_saved(*pair, folder / f"{index}.png") for index, pair in enumerate(zip(samples, images, strict=True))]
+    return replace(data, samples=saved)
+
+
+def video(data: Dataset, folder: Path) -> Dataset:
+    """Slow pans over a few photos, as the frames of so many clips."""
+
+    def frames(clip: int, sample: Sample) -> Iterator[Sample]:
+        image = read_image(sample.image_path)
+        for frame in range(FRAMES):
+            left, width = 2 * frame, image.width - 2 * FRAMES
+            boxes = (sample.boxes - [left, 0, left, 0]).clip(0, [width, image.height] * 2).astype(np.float32)
+            picture = image.crop((left, 0, left + width, image.height))
+            yield _saved(replace(sample, boxes=boxes), picture, folder / f"{clip}-{frame}.png")
+
+    clips = data.samples[:: len(data) // CLIPS][:CLIPS]
+    return replace(data, samples=[frame for clip in enumerate(clips) for frame in frames(*clip)])
+
+
+def parts(name: str) -> dict[str, Callable[[], Dataset]]:
+    data, pictures = BENCHMARKS[name].data, RUNS / name / "pictures"
+    familiar = partial(load_dataset, AQUARIUM, "val") if name == "aquarium" else partial(data, "test")
+    found = {split: partial(data, split) for split in ("train", "test")}
+    found |= {f"encoder-{split}": partial(data, split) for split in ("train", "test") if name in PAIRS}
+    found |= {harm: lambda harm=harm: harmed(familiar(), harm, pictures / harm) for harm in HARMS}
+    found["video"] = lambda: video(data("train"), pictures / "video")
     if name == "aquarium":
-        detector, class_names = load_detector(f"{SHARED}/detectors/aquarium_frcnn.py:build")
-        keep(name, detector, aquarium, class_names)
-    elif name == "voc":  # the detector learnt from `train`, so the flow is fitted on `val`
-        module = import_module("benchmarks.detectors.voc_frcnn")
-        files = {"train": "instances_val.json", "test": "instances_test.json"}
-        keep(
-            name,
-            module.build(),
-            {key: load_dataset(RUNS / "voc-os" / file) for key, file in files.items()},
-            module.CLASSES,
-        )
-    elif name == "detr":
-        coco, photos = load_dataset(coco_json), load_dataset(AQUARIUM.with_name("data.yaml"))
-        photos = photos.renamed({"penguin": "bird", "puffin": "bird"})
-        splits = {"test": photos, "train": coco[:2400], "val": coco[2400:]}
-        detr = from_hub("AutoModelForObjectDetection", "facebook/detr-resnet-50")
-        # The backbone alone runs in bfloat16, which more than halves the hour that this takes on one core.
-        import_module("benchmarks.detectors.training").in_bfloat16(
-            detr.model.backbone.to(memory_format=torch.channels_last)
-        )
-        keep(name, detr, splits)
-    else:
-        keep(name, import_module(f"benchmarks.detectors.aquarium_{name}").build(), aquarium)
+        found["val"] = familiar
+    if name in PAIRS:
+        found["coco"] = partial(load_dataset, SHARED / "data/coco/instances_120.json")
+    return found
+
+
+def make(name: str, part: str) -> None:
+    detector, class_names = BENCHMARKS[name].detector()
+    recipe = "words" if name in PAIRS and part in ("train", "test", "coco") else None
+    recipe = "encoder" if part.startswith("encoder") else recipe
+    is_for_fitting = part.endswith(("train", "video"))
+    wanted = wanted_for(detector, None, None, recipe, None if is_for_fitting else 0, unfamiliar=False)
+    # Most of DETR's boxes lie on nothing, and no figure here needs a second network's view of those.
+    cropped = MAY_BE_FAMILIAR if is_for_fitting else (Outcome.CORRECT, Outcome.UNKNOWN)
+    plan = Extraction.plan(
+        detector, parts(name)[part](), None, replace(wanted, class_names=class_names, cropped=cropped)
+    )
+    print(name, part, plan.run(RUNS / name / part).summary(), flush=True)
+
+
+def main(jobs: list[str]) -> None:
+    for job in jobs or BENCHMARKS:
+        name, _, chosen = job.partition(":")
+        for part in chosen.split(",") if chosen else parts(name):
+            make(name, part)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main(sys.argv[1:])

@@ -6,4 +6,3 @@ ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared"
 RUNS = ROOT / "runs"
 AQUARIUM = SHARED / "data/aquarium/openset.yaml"
-AQUARIUM_CLASSES = ["fish", "penguin", "puffin", "shark"]

@@ -1,20 +1,25 @@
 # The best that needs no second network. docs/method.md explains the terms, and docs/accuracy.md what each adds.
 terms:
-  logits: { gaussian: 1.5 }
-  backbone: { flow: 1, contrast: 1, direction: 1 }
-  mid: { flow: 1, neighbour: 3 }
-learn: [backbone, mid]
-subspace: 32
+  logits: { rivals: 1.5, margin: 1.5, likelihood: 0.3 }
+  support: { level: 2 }
+  backbone: { direction: 2 }
+  mid: { direction: 0.8, neighbour: 0.2 }
+  joint: { stand_in: 1.7 }
+few_classes: { logits: 0.1, mid: 5, joint: 0.3 }
+credit: 1
+fallback:
+  logits: { certainty: 1 }
+rank: 64
 flow:
-  blocks: 4
+  blocks: 2
   layers: 2
   width: 64
   acceptance_layers: 2
   acceptance_width: 64
   z_error: 0.03
   beta: 1
-  sigma: 0.2
+  sigma: 0.5
 training:
   batch_size: 256
-  epochs: 25
-  steps: 300
+  epochs: 15
+  steps: 120

@@ -13,7 +13,7 @@ from torchvision.models.detection import FasterRCNN
 from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.models.detection.backbone_utils import BackboneWithFPN
 from torchvision.models.detection.faster_rcnn import FastRCNNPredictor, TwoMLPHead
-from torchvision.ops import MultiScaleRoIAlign
+from torchvision.ops import MultiScaleRoIAlign, box_iou
 from torchvision.transforms.functional import to_tensor
 
 from detector_ood.cli.main import main
@@ -62,6 +62,15 @@ def blobs(count, classes=3, sizes=None, seed=0, shift=0.0):
         + shift
         for name, size in (sizes or {"logits": 4, "backbone": 24, "mid": 12}).items()
     }, labels
+
+
+def plain_support(found, candidates, confidences):
+    """The view `support`, box by box, from (M, 4) corners and (M, classes) confidences."""
+    totals = []
+    for box, label in zip(found.in_input, found.labels, strict=True):
+        votes = confidences[box_iou(box[None], candidates)[0] > 0.5, label]
+        totals.append(votes[votes > 0.01].sum().clamp(min=0.01))
+    return torch.stack(totals).log()
 
 
 def toy_detector(seed=0):

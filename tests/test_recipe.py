@@ -31,9 +31,9 @@ def test_a_file_as_people_type_it(tmp_path):
     text = '\ufeffextends: encoder\r\nflow: {sigma: .5, beta: "1e1", learn_mixture: False, blocks: 04}\r\n'
     text += "encoder:\r\n  name: a/b\r\n"
     (tmp_path / "mine.yaml").write_bytes(text.encode())
-    recipe = load_recipe(tmp_path / "mine.yaml", ["terms.logits.gaussian=0"])
+    recipe = load_recipe(tmp_path / "mine.yaml", ["terms.support.level=0"])
     assert (recipe.flow.sigma, recipe.flow.beta, recipe.flow.learn_mixture, recipe.flow.blocks) == (0.5, 10, False, 4)
-    assert recipe.views == ["backbone", "mid", "encoder", "size"]
+    assert recipe.views == ["logits", "backbone", "mid", "encoder", "size"]
     assert recipe.encoder.revision is None, "DINOv2's revision is not another model's"
 
 

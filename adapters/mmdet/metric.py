@@ -13,13 +13,16 @@ from detector_ood.core.errors import OODError
 from detector_ood.core.provenance import Provenance
 from detector_ood.data import load_dataset
 from detector_ood.data.images import image_id
-from detector_ood.evaluation.metrics import Ranking, check_both_kinds
-from detector_ood.records.matching import MIN_CONFIDENCE, Matcher, Outcome
+from detector_ood.evaluation.open_set import Outcomes
+from detector_ood.evaluation.summary import Run, summarise
+from detector_ood.records.matching import Matcher, Outcome
+
+_LEADING = ("unknown_flagged", "correct_flagged", "caught", "within_photo_auroc")
 
 
 @METRICS.register_module()
 class OpenSetMetric(BaseMetric):
-    """AUROC and TPR of the head and of the detector's confidence.
+    """The figures of `evaluate` for the head, and the main ones for the detector's confidence.
 
     Args:
         ann_file: The test set's labels, in any format that `load_dataset` reads. MMDetection's own data set cannot
@@ -44,21 +47,26 @@ class OpenSetMetric(BaseMetric):
                 raise OODError("The predictions carry no scores. Add the `with_ood` entry to the config's `model`.")
             if (sample := self.samples.get(Path(each["img_path"]).resolve())) is None:
                 raise OODError(f"The test image {each['img_path']} is not in the metric's `ann_file`.")
-            confident = kept["scores"] >= MIN_CONFIDENCE
+            judged = kept["ood_p_value"] < 1
             names = ("bboxes", "labels", "ood_log_likelihood", "scores", "is_ood")
-            boxes, labels, *columns = (kept[name][confident].float().cpu().numpy() for name in names)
-            self.results.append(np.column_stack([matcher(boxes, labels.astype(int), sample)[0], *columns]))
+            boxes, labels, *columns = (kept[name][judged].float().cpu().numpy() for name in names)
+            outcome, _, lies_on = matcher(boxes, labels.astype(int), sample)
+            self.results.append(
+                (np.column_stack([labels, outcome, lies_on, *columns]), matcher.unknown_objects(sample))
+            )
 
-    def compute_metrics(self, results: list[np.ndarray]) -> dict[str, float]:
-        rows = np.concatenate(results)
-        outcome, likelihood, confidence, flagged = rows[np.isin(rows[:, 0], (Outcome.CORRECT, Outcome.UNKNOWN))].T
-        familiar = outcome == Outcome.CORRECT
-        check_both_kinds(familiar)
+    def compute_metrics(self, results: list[tuple[np.ndarray, int]]) -> dict[str, float]:
+        rows = np.concatenate([each for each, _ in results])
+        image = np.repeat(np.arange(len(results)), [len(each) for each, _ in results])
+        (labels, outcome, lies_on), (likelihood, confidence, flagged) = rows[:, :3].T.astype(int), rows[:, 3:].T
+        test = Outcomes(labels, outcome, image, lies_on, sum(count for _, count in results))
+        ours, plain = (
+            summarise([run], test, self.dataset_meta["classes"], resamples=0).figures
+            for run in (Run(likelihood, flagged > 0), Run(confidence))
+        )
         return {
-            **Ranking(likelihood, familiar).figures(),
-            "confidence_auroc": Ranking(confidence, familiar).figures()["auroc"],
-            "correct_boxes": int(familiar.sum()),
-            "unknown_boxes": int((~familiar).sum()),
-            "correct_flagged": float(flagged[familiar].mean()),
-            "unknown_flagged": float(flagged[~familiar].mean()),
+            **{name: ours[name].mean for name in dict.fromkeys([*_LEADING, *ours]) if name in ours},
+            **{f"confidence_{name}": plain[name].mean for name in ("caught", "auroc") if name in plain},
+            "correct_boxes": int((outcome == Outcome.CORRECT).sum()),
+            "unknown_boxes": int((outcome == Outcome.UNKNOWN).sum()),
         }

@@ -45,16 +45,21 @@ def write_records(folder: Path, count: int, sizes: dict[str, int], unknown_share
         random = np.random.default_rng([shard, count])
         unknown = random.random(rows) < unknown_share
         arrays = {
-            "boxes": np.zeros((rows, 4), np.float32),
+            "boxes": np.tile(np.float32([0, 0, 9, 9]), (rows, 1)),
             "scores": random.random(rows, np.float32),
             "labels": labels.int().numpy(),
             "truth": labels.int().numpy(),
             "outcome": (2 * unknown).astype(np.int8),
             "image": np.arange(rows, dtype=np.int32) // 10,
+            "object": np.zeros(rows, np.int32),
+            "twin": np.full(rows, -1, np.int32),
+            "scenes": random.random((rows // 10, 64)).astype(np.float16),
+            "unknown_objects": unknown.reshape(-1, 10).any(1).astype(np.int32),
             "image_ids": random.integers(2**62, size=rows // 10),
             "views.logits": (points + torch.randn_like(points) * (0.3 + torch.from_numpy(unknown)[:, None])).numpy(),
             **{f"views.{name}": random.random((rows, size), np.float32) for name, size in sizes.items()},
         }
+        arrays |= {f"twins.{name}": arrays[f"views.{name}"][:0] for name in ("logits", *sizes)}
         store.write_shard(shard, arrays, [f"{shard}/{image}.jpg" for image in range(rows // 10)])
 
 

@@ -1,21 +1,27 @@
 """`fit_ood`: from a detector and its data, or from their records, to a head."""
 
 from collections.abc import Sequence
-from functools import partial
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from msgspec.structs import replace
+from msgspec import structs
 
+from detector_ood.api.extraction import MAY_BE_FAMILIAR, Wanted
 from detector_ood.api.head import OODHead
-from detector_ood.api.sources import are_records, familiar_records, records_of
+from detector_ood.api.sources import TRAIN_SPLITS, are_records, boxes_of, chosen_records, fitting_boxes, records_of
+from detector_ood.capture.vocabulary import vocabulary_for
+from detector_ood.core.defaults import MIN_CONFIDENCE
 from detector_ood.core.files import StrPath
 from detector_ood.core.provenance import Provenance
 from detector_ood.core.recipe import Recipe, load_recipe
 from detector_ood.core.views import needs_encoder
-from detector_ood.fitting.fit import check_terms, fit_checkpoint
+from detector_ood.fitting.choice import check_terms
+from detector_ood.fitting.fit import Material, fit_checkpoint
 from detector_ood.records.matching import Outcome
 from detector_ood.records.records import Records
+
+_EXAMPLES = (Outcome.UNKNOWN, Outcome.UNLABELLED)
 
 
 def fit_ood(
@@ -28,6 +34,7 @@ def fit_ood(
     unknowns: Any = None,
     seed: int = 0,
     batch_size: int = 1,
+    min_confidence: float = MIN_CONFIDENCE,
 ) -> OODHead:
     """Fit a head on the detector's correct boxes, or on its confident ones if the images have no labels.
 
@@ -37,28 +44,33 @@ def fit_ood(
         split: Defaults to "train" if the data has that split.
         class_names: `class_names[i]` names label `i`. Needed only where the detector carries no names.
         unknowns: A few images, or records, of things that should be flagged. They set the weights of the views.
+        min_confidence: Weaker boxes are not fitted on, and will not be judged. Records have their own.
     """
     recipe = load_recipe(recipe)
     check_terms(recipe)
-    source = partial(
-        records_of, class_names=class_names, views=recipe.views, encoder=recipe.encoder, batch_size=batch_size
-    )
+    wanted = Wanted(class_names, recipe.views, recipe.encoder, min_confidence, cropped=MAY_BE_FAMILIAR)
     if unknowns is not None:  # first, so that a slip in them does not cost the long extraction
-        strange = (
-            source(unknowns) if are_records(unknowns) else source(detector, unknowns, preferred=(), unfamiliar=True)
-        )
-        with strange as found:
+        source = (unknowns, None) if are_records(unknowns) else (detector, unknowns)
+        strange = replace(wanted, altered_images=0, unfamiliar=True, cropped=_EXAMPLES)
+        with records_of(*source, None, strange, batch_size=batch_size) as found:
             unknowns = found if isinstance(found, Records) else Records.read(found, recipe.views)
-    with source(detector, data, split) as found:
-        records = familiar_records(found, recipe.views, seed)
-    provenance, examples = records.provenance("the records"), None
-    if needs_encoder(recipe.views) and records.encoder:
-        if recipe.encoder != load_recipe("encoder").encoder:  # the stock recipe takes whichever the records have
-            asked = replace(recipe.encoder, revision=records.encoder.revision)
-            Provenance("the recipe", encoder=asked).check_alike(provenance)
-        recipe = replace(recipe, encoder=records.encoder)
+    with records_of(detector, data, split, wanted, TRAIN_SPLITS, batch_size) as found:
+        records, others = chosen_records(found, recipe.views, seed)
+    recipe, examples, names = _with_encoder_of(records, recipe), None, records.detector.class_names
     if unknowns is not None:
-        provenance.check_alike(unknowns.provenance("the examples of unknowns"))
-        examples = unknowns[np.isin(unknowns.outcome, (Outcome.UNKNOWN, Outcome.UNLABELLED))].as_boxes()
-    names = records.detector.class_names
-    return OODHead(fit_checkpoint(records.as_boxes(), recipe, seed, names, examples, records.detector))
+        records.provenance("the records").check_alike(unknowns.provenance("the examples of unknowns"))
+        examples = boxes_of(unknowns[np.isin(unknowns.outcome, _EXAMPLES)])
+    reads_text = needs_encoder(records.views) and recipe.encoder.reads_text
+    vocabulary = vocabulary_for(recipe.encoder, names) if reads_text else None
+    boxes, stand_ins = fitting_boxes(records, others)
+    material = Material(boxes, names, stand_ins, examples, records.detector, vocabulary, records.min_confidence)
+    return OODHead(fit_checkpoint(material, recipe, seed))
+
+
+def _with_encoder_of(records: Records, recipe: Recipe) -> Recipe:
+    if not (needs_encoder(recipe.views) and records.encoder):
+        return recipe
+    if recipe.encoder != load_recipe("encoder").encoder:  # that recipe takes whichever the records have
+        asked = structs.replace(recipe.encoder, revision=records.encoder.revision)
+        Provenance("the recipe", encoder=asked).check_alike(records.provenance("the records"))
+    return structs.replace(recipe, encoder=records.encoder)

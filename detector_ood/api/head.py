@@ -1,11 +1,14 @@
 """`OODHead`: views in; log-likelihood, p-value and flag out."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from detector_ood.core.copies import with_copies_grouped
 from detector_ood.core.defaults import DEFAULT_RATE
 from detector_ood.core.files import StrPath, write_whole
 from detector_ood.core.inputs import checked_boxes, checked_views
@@ -13,10 +16,11 @@ from detector_ood.core.provenance import Provenance
 from detector_ood.core.recipe import Recipe, load_recipe
 from detector_ood.core.scores import Scores
 from detector_ood.core.views import needs_encoder
-from detector_ood.fitting.fit import fit_checkpoint
-from detector_ood.score.calibration import Calibration
+from detector_ood.fitting.calibrate import site_calibration
+from detector_ood.fitting.fit import Material, fit_checkpoint
 from detector_ood.score.checkpoint import MAX_SEEN_IMAGES, Checkpoint, read_checkpoint, write_checkpoint
 from detector_ood.score.export import as_onnx
+from detector_ood.terms.word import Word
 
 _CHUNK = 1024  # rows whose activations stay in the cache
 
@@ -50,7 +54,8 @@ class OODHead:
             unknowns: The views and labels of a few boxes that should be flagged. They set the terms' weights.
         """
         boxes, examples = checked_boxes(views, labels, image_ids), checked_boxes(*unknowns) if unknowns else None
-        return OODHead(fit_checkpoint(boxes, load_recipe(recipe), seed, class_names, examples))
+        boxes, _ = with_copies_grouped(boxes, boxes[:0])
+        return OODHead(fit_checkpoint(Material(boxes, class_names, unknowns=examples), load_recipe(recipe), seed))
 
     @staticmethod
     def load(path: StrPath) -> "OODHead":
@@ -61,12 +66,29 @@ class OODHead:
         write_checkpoint(Checkpoint(self.info, self.score, self.fit_images, self.site_images), path)
 
     def __call__(self, views: Mapping[str, Tensor], labels: Any, false_alarm_rate: float = DEFAULT_RATE) -> Scores:
+        """Judge every box given. The rate is about those whose confidence reaches `info.min_confidence`."""
         self.score.calibration.check_rate(false_alarm_rate)
-        total, p_value, parts = self._scored(*checked_views(views, labels, self.info.view_sizes))
+        checked = checked_views(views, labels, self.info.view_sizes)
+        total, p_value, parts = self._scored(*checked)
         columns = [total, p_value, p_value <= false_alarm_rate, parts]
         if isinstance(labels, Tensor) and not labels.is_cpu:
             columns = [column.to(labels.device) for column in columns]
-        return Scores(list(self.score.sum.terms), *columns)
+        log_likelihood, p_value, is_ood, parts = columns
+        return Scores(self.score.view_names, log_likelihood, p_value, is_ood, parts, self._looks_like(checked[0]))
+
+    def _looks_like(self, views: Mapping[str, Tensor]) -> np.ndarray | None:
+        if not self.info.vocabulary:
+            return None
+        word = next(each for each in self.score.modules() if isinstance(each, Word))
+        crops = views[word.view]
+        return np.where(crops.any(1).numpy(), np.array(self.info.vocabulary)[word.likeliest(crops).numpy()], "")
+
+    def in_doubt(self, views: Mapping[str, Tensor], labels: Tensor) -> Tensor:
+        """The boxes for which a second network is to be asked. Until then, its view may be zero."""
+        if not self.score.sum.asks_in_doubt:
+            return torch.ones(len(labels), dtype=torch.bool)
+        with torch.autocast("cpu", enabled=False):
+            return self.score.in_doubt(*checked_views(views, labels, self.info.view_sizes))
 
     def _scored(self, views: Mapping[str, Tensor], labels: Tensor) -> tuple[Tensor, ...]:
         if len(labels) <= _CHUNK:
@@ -89,8 +111,8 @@ class OODHead:
 
             boxes = site_boxes(self.info, self._provenance(self.fit_images), source, data, split)
             images = boxes.images.unique()[:MAX_SEEN_IMAGES]
-        scores, _, _ = self._scored(*checked_views(boxes.views, boxes.labels, self.info.view_sizes))
-        self.score.calibration = Calibration().fit(scores, boxes.labels, len(self.info.class_names))
+        views, _ = checked_views(boxes.views, boxes.labels, self.info.view_sizes)
+        self.score.calibration = site_calibration(self.score, replace(boxes, views=views))
         self.site_images = images
         return self
 
@@ -101,8 +123,8 @@ class OODHead:
 
     @property
     def uncovered_classes(self) -> list[str]:
-        """The classes of which the fit had no box. Theirs are compared with familiar boxes of any class."""
-        return self.info.uncovered_classes
+        """The classes of which the fit had too few boxes. They are judged by what carries over between classes."""
+        return self.info.classes_outside(self.score.is_covered.tolist())
 
     @property
     def provenance(self) -> Provenance:

@@ -14,6 +14,7 @@ from detector_ood.core.errors import OODError, listing
 from detector_ood.core.files import StrPath
 from detector_ood.core.fingerprint import fingerprint
 from detector_ood.core.scores import Scores
+from detector_ood.core.views import Source, from_source
 
 SHIPPED = Path(__file__).with_name("shipped")
 
@@ -37,9 +38,18 @@ class HeadScorer:
 
     def __call__(self, batch: Sequence[Detections]) -> list[Scores]:
         """Each image's scores, from one pass over all boxes."""
-        views = views_of(batch, self.views, self.encoder)
-        scores = self.head(views, torch.cat([each.labels for each in batch]), self.false_alarm_rate)
-        return scores.split([len(each) for each in batch])
+        counts, strong = [len(each) for each in batch], [each.scores >= self.head.info.min_confidence for each in batch]
+        judged = torch.cat(strong)
+        if some_are_weak := not judged.all():
+            batch = [each[rows] for each, rows in zip(batch, strong, strict=True)]
+        labels = torch.cat([each.labels for each in batch])
+        views = views_of(batch, self.views, self.encoder, cropped=torch.zeros(len(labels), dtype=torch.bool))
+        if self.encoder:
+            views |= views_of(
+                batch, from_source(Source.PICTURE, self.views), self.encoder, self.head.in_doubt(views, labels)
+            )
+        scores = self.head(views, labels, self.false_alarm_rate)
+        return (scores.among(judged) if some_are_weak else scores).split(counts)
 
 
 def _shipped(adapter: Adapter) -> OODHead:

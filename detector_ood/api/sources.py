@@ -4,16 +4,22 @@ import logging
 import tempfile
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
-from detector_ood.api.extract import Extraction
+import numpy as np
+import torch
+
+from detector_ood.api.extraction import MAY_BE_FAMILIAR, Extraction, Wanted
 from detector_ood.core.boxes import Boxes, even_sample
+from detector_ood.core.copies import copy_groups, with_copies_grouped
 from detector_ood.core.errors import OODError
 from detector_ood.core.files import MIB
+from detector_ood.core.inputs import checked_boxes, only_finite
 from detector_ood.core.provenance import Provenance
-from detector_ood.core.recipe import EncoderSpec
-from detector_ood.records.matching import Outcome, check_class_order, familiar_rows
+from detector_ood.records.matching import NOTHING, Outcome, check_class_order
 from detector_ood.records.records import Records
+from detector_ood.records.selection import fitting_rows, stand_in_rows
 from detector_ood.records.store import RecordStore, is_store
 from detector_ood.score.info import HeadInfo
 
@@ -29,15 +35,7 @@ def are_records(source: Any) -> bool:
 
 @contextmanager
 def records_of(
-    detector: Any,
-    data: Any = None,
-    split: str | None = None,
-    class_names: Sequence[str] | None = None,
-    views: Collection[str] = (),
-    encoder: EncoderSpec | None = None,
-    batch_size: int = 1,
-    preferred: Sequence[str] = TRAIN_SPLITS,
-    unfamiliar: bool = False,
+    detector: Any, data: Any, split: str | None, wanted: Wanted, preferred: Sequence[str] = (), batch_size: int = 1
 ) -> Iterator[Records | RecordStore]:
     if are_records(detector):
         if data is not None or split is not None:
@@ -46,39 +44,68 @@ def records_of(
     elif data is None:
         raise OODError("Give a detector together with its data, or a folder of records that `extract` wrote.")
     else:
-        extraction = Extraction.plan(detector, data, split, class_names, views, encoder, preferred, unfamiliar)
+        extraction = Extraction.plan(detector, data, split, wanted, preferred)
         with tempfile.TemporaryDirectory() as scratch:
             yield extraction.run(scratch, batch_size, shared=False)
 
 
-def familiar_records(source: Records | RecordStore, views: Collection[str], seed: int) -> Records:
-    """The boxes to fit on. From disk, only they are read, and only as many as fit a fixed share of memory."""
-    names = ("labels", "truth", "outcome", "scores")
+def chosen_records(source: Records | RecordStore, views: Collection[str], seed: int) -> tuple[Records, Records]:
+    """The familiar boxes and the stand-ins. From disk, only they are read, up to a fixed share of memory."""
+    names = ("labels", "truth", "outcome", "scores", "boxes", "image")
     if isinstance(source, Records):
-        labels, truth, outcome, scores = (getattr(source, name) for name in names)
+        labels, truth, outcome, scores, boxes, image = (getattr(source, name) for name in names)
         widths, truth_names = {name: view.shape[1] for name, view in source.views.items()}, source.truth_names
     else:
-        labels, truth, outcome, scores = source.columns(*names)
+        labels, truth, outcome, scores, boxes, image = source.columns(*names)
         widths, truth_names = source.view_widths(), source.manifest.truth_names
     check_class_order(labels, truth, outcome, truth_names)
-    keep = familiar_rows(outcome, scores)
+    familiar = fitting_rows(outcome, scores, seed)
     if (outcome == Outcome.UNLABELLED).any():
-        log.warning(
-            "The images have no labels, so the detector's %s confident boxes count as familiar", f"{keep.sum():,}"
-        )
+        log.warning("The images have no labels, so %s of the detector's boxes count as familiar", f"{familiar.sum():,}")
+    keep = stand_in_rows(boxes, image, outcome, familiar, seed)
     budget = min(_MAX_BOXES, _MAX_VIEW_BYTES // (4 * sum(widths.get(name, 1) for name in views)))
-    if keep.sum() > budget:
-        log.warning("Using %s of %s boxes; the commonest classes are thinned", f"{budget:,}", f"{keep.sum():,}")
-        keep[keep] = even_sample(labels[keep], budget, seed)
-    return source.only(views)[keep] if isinstance(source, Records) else Records.read(source, views, keep)
+    if familiar.sum() > budget:
+        log.warning("Using %s of %s boxes; the commonest classes are thinned", f"{budget:,}", f"{familiar.sum():,}")
+        familiar[familiar] = even_sample(labels[familiar], budget, seed)
+    keep |= familiar
+    records = source.only(views)[keep] if isinstance(source, Records) else Records.read(source, views, keep)
+    return records[familiar[keep]], records[~familiar[keep]]
+
+
+def boxes_of(records: Records) -> Boxes:
+    boxes = checked_boxes(records.views, records.labels, records.image_ids[records.image])
+    return replace(boxes, checked=not (records.outcome == Outcome.UNLABELLED).any())
+
+
+def fitting_boxes(familiar: Records, stand_ins: Records) -> tuple[Boxes, Boxes]:
+    """The familiar boxes with their twins, and the stand-ins, each with the group of copies that its image is in."""
+    if familiar.scenes is None:
+        return with_copies_grouped(boxes_of(familiar), boxes_of(stand_ins))
+    photos, (used, counts) = -1 - np.arange(len(familiar.image_ids)), np.unique(familiar.image, return_counts=True)
+    if len(used):
+        photos[used] = copy_groups(torch.from_numpy(familiar.scenes[used]), torch.from_numpy(counts))
+
+    def grouped(records: Records, twins: torch.Tensor | None = None) -> Boxes:
+        ids, groups = (torch.from_numpy(each[records.image]) for each in (records.image_ids, photos))
+        labels, checked = torch.from_numpy(records.labels).long(), not (records.outcome == Outcome.UNLABELLED).any()
+        return only_finite(Boxes(records.views, labels, ids, groups, twins, checked))
+
+    if familiar.twin is None or not familiar.twin_views.keys() >= familiar.views.keys():
+        return grouped(familiar), grouped(stand_ins)
+    rows = np.concatenate([np.arange(len(familiar)), np.flatnonzero(familiar.twin != NOTHING)])
+    twins = familiar.twin[rows[len(familiar) :]]
+    views = {name: torch.cat([view, familiar.twin_views[name][twins]]) for name, view in familiar.views.items()}
+    both = replace(replace(familiar, views={})[rows], views=views)
+    return grouped(both, torch.arange(len(rows)) >= len(familiar)), grouped(stand_ins)
 
 
 def site_boxes(info: HeadInfo, fitted: Provenance, source: Any, data: Any, split: str | None) -> Boxes:
     """Familiar boxes to calibrate a head on, from images that it was not fitted on."""
     names, views = info.class_names if info.detector else None, list(info.view_sizes)
-    with records_of(source, data, split, names, views, fitted.encoder, preferred=("val",)) as found:
-        records = familiar_records(found, views, seed=0)
+    wanted = Wanted(names, views, fitted.encoder, info.min_confidence, altered_images=0, cropped=MAY_BE_FAMILIAR)
+    with records_of(source, data, split, wanted, preferred=("val",)) as found:
+        records, _ = chosen_records(found, views, seed=0)
     site = records.provenance("the site")
     fitted.check_alike(site)
     fitted.check_apart(site, "would raise its false alarms")
-    return records.as_boxes()
+    return boxes_of(records[records.scores >= info.min_confidence])

@@ -5,18 +5,30 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from detector_ood.capture.hub import cached_commit, from_hub
+from detector_ood.core.errors import OODError
 from detector_ood.core.recipe import EncoderSpec
 
 CROPS_PER_BATCH = 32
+_MARGIN, _NARROWEST, _SMALLEST = 1.15, 0.6, 0.1  # of the box's side, its longer side, and the picture's longer side
 
 
-def _has_fast_bfloat16(device: torch.device) -> bool:
+def quickest_dtype(device: torch.device) -> torch.dtype:
     if device.type == "cuda":
-        return torch.cuda.get_device_capability(device)[0] >= 8
-    return device.type == "cpu" and getattr(torch.cpu, "_is_avx512_bf16_supported", bool)()  # from torch 2.4
+        has_bfloat16 = torch.cuda.get_device_capability(device)[0] >= 8
+    else:  # the check exists from torch 2.4
+        has_bfloat16 = device.type == "cpu" and getattr(torch.cpu, "_is_avx512_bf16_supported", bool)()
+    return torch.bfloat16 if has_bfloat16 else torch.float32
+
+
+def _with_context(boxes: Tensor, picture_side: int) -> Tensor:
+    centres, sides = (boxes[:, :2] + boxes[:, 2:]) / 2, (boxes[:, 2:] - boxes[:, :2]) * _MARGIN
+    sides = sides.maximum(_NARROWEST * sides.amax(1, keepdim=True)).clamp(min=_SMALLEST * picture_side)
+    return torch.cat([centres - sides / 2, centres + sides / 2], 1)
 
 
 class Encoder:
@@ -25,8 +37,14 @@ class Encoder:
     def __init__(self, spec: EncoderSpec) -> None:
         model = from_hub("AutoModel", spec.name, spec.revision)
         processor = from_hub("AutoImageProcessor", spec.name, spec.revision)
-        self.spec = EncoderSpec(spec.name, cached_commit(spec.name, spec.revision), spec.crop_size)
-        self.model = getattr(model, "vision_model", model).eval().requires_grad_(False)
+        self.spec = replace(spec, revision=cached_commit(spec.name, spec.revision))
+        if spec.reads_text:
+            if not hasattr(model, "text_model"):
+                raise OODError(
+                    f"{spec.name} reads no text. Name a model like SigLIP or CLIP, or use the recipe `encoder`."
+                )
+            del model.text_model  # the checkpoint holds what it gave
+        self.model = (model if spec.reads_text else getattr(model, "vision_model", model)).eval().requires_grad_(False)
         timm_config = getattr(processor, "data_config", None)
         mean, std = (timm_config[key] if timm_config else getattr(processor, f"image_{key}") for key in ("mean", "std"))
         self._mean, self._std = torch.tensor(mean).view(3, 1, 1), torch.tensor(std).view(3, 1, 1)
@@ -41,7 +59,10 @@ class Encoder:
         from torchvision.ops import roi_align  # here: on old torch, importing it also starts any ONNX Runtime
 
         _, height, width = picture.shape
-        boxes = boxes.detach().float().nan_to_num().clamp(min=0).minimum(boxes.new_tensor([width, height] * 2).float())
+        limits = torch.tensor([width, height] * 2, device=boxes.device)
+        boxes = boxes.detach().float().nan_to_num().clamp(min=0).minimum(limits)
+        if self.spec.context:
+            boxes = _with_context(boxes, max(width, height)).clamp(min=0).minimum(limits)
         return roi_align(picture[None].float().to(boxes.device), [boxes], self.spec.crop_size, aligned=True)
 
     def normalised(self, crops: Tensor) -> Tensor:
@@ -50,8 +71,10 @@ class Encoder:
     @torch.no_grad()
     def _features(self, crops: Tensor) -> Tensor:
         """(N, 3, S, S) RGB in [0, 1] to (N, D). A ViT's `pooler_output` is often untrained, so it is not used."""
-        pixels = self.normalised(crops)
-        hidden = self.model(pixels.to(next(self.model.parameters()).dtype), **self._options).last_hidden_state.float()
+        pixels = self.normalised(crops).to(next(self.model.parameters()).dtype)
+        if self.spec.reads_text:
+            return normalize(self.model.get_image_features(pixels, **self._options).pooler_output.float())
+        hidden = self.model(pixels, **self._options).last_hidden_state.float()
         if hidden.dim() == 4:
             return hidden.mean((2, 3))
         return hidden[:, 0] if self._has_class_token else hidden.mean(1)
@@ -62,6 +85,6 @@ class Encoder:
             return torch.zeros(0, self.width)
         crops = torch.cat([self.crops(picture, boxes) for picture, boxes in scenes])
         if self._device != crops.device:
-            self.model.to(crops.device, torch.bfloat16 if _has_fast_bfloat16(crops.device) else torch.float32)
+            self.model.to(crops.device, quickest_dtype(crops.device))
             self._device = crops.device
         return torch.cat([self._features(batch) for batch in crops.split(CROPS_PER_BATCH)])

@@ -2,14 +2,19 @@
 
 from collections.abc import Callable, Collection, Sequence
 
+import numpy as np
 import torch
+from PIL.Image import Image, Resampling
 from torch import Tensor
+from torch.nn.functional import adaptive_avg_pool1d, normalize
 
 from detector_ood.core.detections import Detections, scaled
 from detector_ood.core.errors import OODError, listing
 from detector_ood.core.views import Source, view
 
 Embed = Callable[[Sequence[tuple[Tensor, Tensor]]], Tensor]
+SCENE_VIEWS = ("mid", "backbone")  # the first that a detector has describes the scene
+_SCENE_WIDTH = 256
 
 
 def pool(feature_map: Tensor, boxes: Tensor) -> Tensor:
@@ -28,8 +33,10 @@ def pool(feature_map: Tensor, boxes: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def views_of(batch: Sequence[Detections], names: Collection[str], embed: Embed | None = None) -> dict[str, Tensor]:
-    """The named views of all boxes of a batch, as (N, D) float32."""
+def views_of(
+    batch: Sequence[Detections], names: Collection[str], embed: Embed | None = None, cropped: Tensor | None = None
+) -> dict[str, Tensor]:
+    """The named views of all boxes of a batch, as (N, D) float32. `embed` sees those of the mask `cropped`, or all."""
     available = batch[0].available_views
     if missing := [name for name in names if name not in available]:
         raise OODError(
@@ -40,10 +47,29 @@ def views_of(batch: Sequence[Detections], names: Collection[str], embed: Embed |
     with torch.autocast(batch[0].boxes.device.type, enabled=False):
         for name in names:
             if view(name).source is Source.PICTURE and embed:
-                views[name] = embed([(each.picture(), each.in_picture) for each in batch if each.picture and len(each)])
+                views[name] = _embedded(batch, embed, cropped)
             else:
                 views[name] = torch.cat([_view(each, name) for each in batch])
     return views
+
+
+def _embedded(batch: Sequence[Detections], embed: Embed, cropped: Tensor | None) -> Tensor:
+    counts = [len(each) for each in batch]
+    cropped = torch.ones(sum(counts), dtype=torch.bool) if cropped is None else cropped
+    pairs = zip(batch, cropped.split(counts), strict=True)
+    values = embed([(each.picture(), each.in_picture[rows]) for each, rows in pairs if each.picture and rows.any()])
+    view = values.new_zeros(len(cropped), values.shape[1])
+    view[cropped] = values
+    return view
+
+
+def scene_of(detections: Detections, image: Image) -> Tensor:
+    """A vector for the whole image: a feature map's mean, or for a detector without one, a thumbnail."""
+    levels = next((detections.maps[name] for name in SCENE_VIEWS if detections.maps.get(name)), None)
+    if levels is None:
+        return torch.from_numpy(np.array(image.resize((8, 8), Resampling.BOX))).flatten() / 255
+    means = levels[0].float().mean((1, 2))
+    return normalize(adaptive_avg_pool1d(means[None], min(len(means), _SCENE_WIDTH)))[0]
 
 
 def _view(detections: Detections, name: str) -> Tensor:

@@ -22,7 +22,7 @@ from detector_ood.cli.options import (
     pairs,
     show,
 )
-from detector_ood.core.defaults import DEFAULT_RATE
+from detector_ood.core.defaults import DEFAULT_RATE, MIN_CONFIDENCE
 from detector_ood.core.errors import OODError, require
 from detector_ood.core.files import check_writable, refuse_overwriting, write_whole
 
@@ -35,7 +35,10 @@ def evaluate(
     flow: Annotated[Path | None, Option(help="A fitted head to evaluate.")] = None,
     detector: Detector = None,
     split: Split = None,
-    methods: Annotated[str, Option(help="What to compare with, with commas between, or `all`.")] = "softmax",
+    methods: Annotated[
+        str | None,
+        Option(help="What to compare with, with commas between, or `all`. Default: softmax,class_softmax,scene."),
+    ] = None,
     train: Annotated[Path | None, Option(help="Records, or a data set's train split, to fit the methods on.")] = None,
     seeds: Seeds = 1,
     recipe: Annotated[str, Option(help="The recipe that the seven flow variants are built on.")] = "paper",
@@ -52,7 +55,7 @@ def evaluate(
     device: Device = None,
 ) -> None:
     """Measure how well methods tell correct boxes from unknown ones (split: test)."""
-    from detector_ood.api.evaluate import evaluate, views_needed
+    from detector_ood.api.evaluate import encoder_needed, evaluate, views_needed
     from detector_ood.api.head import OODHead
     from detector_ood.api.sources import TRAIN_SPLITS
     from detector_ood.cli.sources import Sources
@@ -67,10 +70,10 @@ def evaluate(
     if html:
         require("jinja2")
         require("matplotlib")
-    head, names = OODHead.load(flow) if flow else None, comma_list(methods)
+    head, names = OODHead.load(flow) if flow else None, comma_list(methods) if methods else []
     sources, variants = Sources(detector, class_names, rename, device), load_recipe(recipe, settings or ())
     views = views_needed(head, names, variants, fitted=train is not None)
-    encoder = head.provenance.encoder if head else None
+    encoder = (head.provenance.encoder if head else None) or encoder_needed(names)
     if head:
         head.score.calibration.check_rate(false_alarm_rate)
         sources.settled_names = head.info.class_names if head.info.detector else None
@@ -84,7 +87,9 @@ def evaluate(
             return lambda: None
         # "all" takes the encoder's view from records that have it, but does not start a second network unasked.
         wanted = {*views, *from_source(Source.PICTURE)} if "all" in names and sources.are_records(path) else views
-        return sources.later(path, split, preferred, wanted, encoder, strange)
+        return sources.later(
+            path, split, preferred, wanted, encoder, strange, head.info.min_confidence if head else MIN_CONFIDENCE
+        )
 
     test, fitting = later(data, split, ("test", "val")), later(train, None, TRAIN_SPLITS)
     strange, members = later(unfamiliar, None, (), strange=True), [Records.load(each, ()) for each in ensemble or ()]
@@ -92,7 +97,7 @@ def evaluate(
         test(),
         head,
         train=fitting(),
-        methods=names,
+        methods=names or None,
         unfamiliar=strange(),
         ensemble=members,
         seeds=seeds,

@@ -12,6 +12,7 @@ from detector_ood.cli.options import (
     Detector,
     Device,
     Head,
+    MinConfidence,
     Rate,
     RecipeName,
     Rename,
@@ -20,7 +21,7 @@ from detector_ood.cli.options import (
     check_output,
     show,
 )
-from detector_ood.core.defaults import DEFAULT_RATE
+from detector_ood.core.defaults import DEFAULT_RATE, MIN_CONFIDENCE
 from detector_ood.core.files import refuse_overwriting
 
 Checkpoint = Annotated[Path, Option("--out", "-o", help="The checkpoint to write.")]
@@ -37,6 +38,7 @@ def fit(
         Path | None, Option(help="A few images or records of unknowns, to set the views' weights.")
     ] = None,
     seed: Annotated[int, Option(min=0)] = 0,
+    min_confidence: MinConfidence = MIN_CONFIDENCE,
     class_names: ClassNames = None,
     rename: Rename = None,
     batch_size: BatchSize = 1,
@@ -60,7 +62,15 @@ def fit(
     else:
         names = sources.class_names()
         head = fit_ood(
-            sources.adapter, dataset, None, names, chosen, unknowns=examples, seed=seed, batch_size=batch_size
+            sources.adapter,
+            dataset,
+            None,
+            names,
+            chosen,
+            unknowns=examples,
+            seed=seed,
+            batch_size=batch_size,
+            min_confidence=min_confidence,
         )
     head.save(out)
     show(*head_tables(head.info, head.score))

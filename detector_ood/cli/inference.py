@@ -1,12 +1,23 @@
 """The commands that run a detector: `predict` and `extract`."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
-from detector_ood.cli.options import DETECTOR_HELP, BatchSize, ClassNames, Device, Rate, Rename, Split, comma_list
-from detector_ood.core.defaults import DEFAULT_RATE
+from detector_ood.cli.options import (
+    DETECTOR_HELP,
+    BatchSize,
+    ClassNames,
+    Device,
+    MinConfidence,
+    Rate,
+    Rename,
+    Split,
+    comma_list,
+)
+from detector_ood.core.defaults import ALTERED_IMAGES, DEFAULT_RATE, MIN_CONFIDENCE
 
 DEMO_DETECTOR = "facebook/detr-resnet-50"
 
@@ -34,10 +45,17 @@ def extract(
     out: Annotated[Path, Option("--out", "-o", help="The folder for the records.")],
     split: Split = None,
     views: Annotated[str | None, Option(help="With commas between. Default: all of the detector's own.")] = None,
-    recipe: Annotated[str | None, Option(help="Also extract this recipe's views, such as those of `encoder`.")] = None,
+    recipe: Annotated[str | None, Option(help="Also extract this recipe's views, such as those of `words`.")] = None,
     unfamiliar: Annotated[
         bool, Option("--unfamiliar", help="The data may have none of the detector's classes.")
     ] = False,
+    min_confidence: MinConfidence = MIN_CONFIDENCE,
+    altered_images: Annotated[
+        int | None,
+        Option(
+            min=0, help=f"Images to run again, blurred or the like. Default: {ALTERED_IMAGES}; none for the split test."
+        ),
+    ] = None,
     class_names: ClassNames = None,
     rename: Rename = None,
     batch_size: BatchSize = 1,
@@ -47,14 +65,15 @@ def extract(
 
     Run it again to resume. Under torchrun, the processes share the work.
     """
-    from detector_ood.api.extract import Extraction
+    from detector_ood.api.extract import wanted_for
+    from detector_ood.api.extraction import Extraction
     from detector_ood.cli.sources import Sources
-    from detector_ood.core.recipe import load_recipe
 
-    sources, chosen = Sources(detector, class_names, rename, device), load_recipe(recipe) if recipe else None
+    sources = Sources(detector, class_names, rename, device)
     dataset = sources.dataset(data, split)
-    names = [*(comma_list(views) if views else sources.adapter.views), *(chosen.views if chosen else ())]
-    plan = Extraction.plan(
-        sources.adapter, dataset, None, sources.class_names(), names, chosen.encoder if chosen else None, (), unfamiliar
+    wanted = wanted_for(
+        sources.adapter, split, comma_list(views) if views else None, recipe, altered_images, unfamiliar
     )
+    wanted = replace(wanted, class_names=sources.class_names(), min_confidence=min_confidence)
+    plan = Extraction.plan(sources.adapter, dataset, None, wanted)
     print(f"Records of {len(dataset):,} images are in {out}: {plan.run(out, batch_size).summary()}.")

@@ -22,8 +22,11 @@ ClassNames = Annotated[
 Rename = Annotated[list[str] | None, Option(metavar="OLD=NEW", help="Call a class of the data as the detector does.")]
 Device = Annotated[str | None, Option(help="Where the detector runs. Default: a GPU if there is one.")]
 BatchSize = Annotated[int, Option(min=1, help="Images a batch.")]
+MinConfidence = Annotated[float, Option(help="Weaker boxes are not fitted on, and will not be judged.")]
 Rate = Annotated[float, Option("--false-alarm-rate", help="The share of familiar boxes that may be flagged.")]
-RecipeName = Annotated[str, Option("--recipe", help="A recipe's name (default, encoder, paper, ...) or YAML file.")]
+RecipeName = Annotated[
+    str, Option("--recipe", help="A recipe's name (default, words, encoder, paper, ...) or YAML file.")
+]
 Settings = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change the recipe: flow.beta=10.")]
 Seeds = Annotated[int, Option(min=1, help="How many times to fit each method.")]
 

@@ -66,6 +66,7 @@ def _boxes(adapter: Adapter, scorer: HeadScorer, image: Image, min_confidence: f
             scores.p_value[row].item(),
             bool(scores.is_ood[row]),
             {view: round(share[row].item(), 3) for view, share in shares.items()},
+            None if scores.looks_like is None else str(scores.looks_like[row]) or None,
         )
         for row, label in enumerate(found.labels.tolist())
     ]
@@ -95,9 +96,12 @@ def predict_files(
         write_whole(picture, as_jpeg(annotated(image, boxes)))
         results.append({"image": printable(file), "picture": printable(picture), "boxes": boxes})
         flagged = [box for box in boxes if box.is_ood]
-        print(printable(f"{file.name}: {len(boxes) - len(flagged)} familiar, {len(flagged)} unknown"))
+        weak = sum(box.ood_p_value == 1 for box in boxes)
+        summary = f"{len(boxes) - len(flagged) - weak} familiar, {len(flagged)} unknown"
+        print(printable(f"{file.name}: {summary}" + (f", {weak} too weak to judge" if weak else "")))
         for box in flagged:
-            why = ", ".join(f"{view} {share:.0%}" for view, share in box.view_shares.items())
-            print(printable(f"  called {box.label} at {box.confidence:.0%}, but p = {box.ood_p_value:.2g} ({why})"))
+            why = ", ".join(f"{view} {share:.0%}" for view, share in box.view_shares.items() if share)
+            called = f"called {box.label} at {box.confidence:.0%}{box.resemblance}"
+            print(printable(f"  {called}; p = {box.ood_p_value:.2g} ({why})"))
     write_whole(listing, msgspec.json.format(msgspec.json.encode(results)))
     print(printable(f"The pictures and predictions.json are in {out}"))

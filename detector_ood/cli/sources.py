@@ -6,9 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from detector_ood.api.extract import extract
+from detector_ood.api.sources import TRAIN_SPLITS
 from detector_ood.capture.adapter import Adapter, adapter_for
 from detector_ood.cli.detectors import load_detector
 from detector_ood.cli.options import comma_list, pairs
+from detector_ood.core.defaults import MIN_CONFIDENCE
 from detector_ood.core.errors import OODError
 from detector_ood.core.fingerprint import fingerprint
 from detector_ood.core.recipe import EncoderSpec
@@ -73,11 +75,14 @@ class Sources:
         views: Collection[str] | None,
         encoder: EncoderSpec | None,
         unfamiliar: bool = False,
+        min_confidence: float = MIN_CONFIDENCE,
     ) -> Callable[[], Records]:
         """Check the data now and make its records later, so that a slip in one source costs no work on another."""
         if self.are_records(path, split):
             return lambda: Records.load(path, views)
         data = self.dataset(path, split, preferred, unfamiliar)
+        options: dict[str, Any] = {"unfamiliar": unfamiliar, "min_confidence": min_confidence}
+        options["altered_images"] = None if preferred == TRAIN_SPLITS else 0  # only a fit has use for them
         return lambda: extract(
-            self.adapter, data, class_names=self.class_names(), views=views, encoder=encoder, unfamiliar=unfamiliar
+            self.adapter, data, class_names=self.class_names(), views=views, encoder=encoder, **options
         )

@@ -1,7 +1,8 @@
 """The boxes that a fit works on, and ways to divide them."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,14 +14,24 @@ class Boxes:
     views: Mapping[str, Tensor]
     labels: Tensor
     images: Tensor  # any id that the boxes of one image share
-    photos: Tensor | None = None  # where images are augmented copies: an id that the copies of one photo share
+    photos: Tensor | None = None  # where images are copies of one another: an id that the copies share
+    twins: Tensor | None = None  # which rows repeat another box, as found in an altered copy of its image
+    checked: bool = True  # if not, no label says that they are familiar, and some may be unknowns
 
     def __len__(self) -> int:
         return len(self.labels)
 
-    def __getitem__(self, rows: Tensor) -> "Boxes":
-        views, photos = {name: view[rows] for name, view in self.views.items()}, self.photos
-        return Boxes(views, self.labels[rows], self.images[rows], None if photos is None else photos[rows])
+    def __getitem__(self, rows: Tensor | slice) -> "Boxes":
+        columns: dict[str, Any] = {name: value[rows] for name, value in vars(self).items() if isinstance(value, Tensor)}
+        return replace(self, views={name: view[rows] for name, view in self.views.items()}, **columns)
+
+    @property
+    def is_twin(self) -> Tensor:
+        return torch.zeros(len(self), dtype=torch.bool) if self.twins is None else self.twins
+
+    @property
+    def group_ids(self) -> Tensor:
+        return self.images if self.photos is None else self.photos
 
     @property
     def one_image_dominates(self) -> bool:
@@ -30,7 +41,7 @@ class Boxes:
     @property
     def groups(self) -> Tensor:
         """An index from 0 that boxes share if they must be held out together."""
-        return (self.images if self.photos is None else self.photos).unique(return_inverse=True)[1]
+        return self.group_ids.unique(return_inverse=True)[1]
 
 
 def folds_by_image(boxes: Boxes, count: int, seed: int) -> Tensor:

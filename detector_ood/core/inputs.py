@@ -42,7 +42,7 @@ def checked_views(views: Mapping[str, Any], labels: Any, sizes: Mapping[str, int
     return checked, labels
 
 
-def checked_boxes(views: Mapping[str, Any], labels: Any, image_ids: Any = None, photos: Tensor | None = None) -> Boxes:
+def checked_boxes(views: Mapping[str, Any], labels: Any, image_ids: Any = None) -> Boxes:
     """Boxes to fit or calibrate on. Those with a non-finite value are left out, and counted."""
     if not isinstance(views, Mapping) or not views or labels is None:
         raise OODError("Give the views by name, such as {'logits': tensor}, and a label for each box.")
@@ -59,7 +59,11 @@ def checked_boxes(views: Mapping[str, Any], labels: Any, image_ids: Any = None, 
     if ids.shape != labels.shape:
         raise OODError(f"There are {len(labels):,} labels but {ids.size:,} image ids. Give one for each box.")
     ids = ids.astype(np.int64) if ids.dtype.kind in "iu" else np.unique(ids, return_inverse=True)[1]
-    boxes, finite = Boxes(views, labels, torch.from_numpy(ids), photos), finite_rows(views)
+    return only_finite(Boxes(views, labels, torch.from_numpy(ids)))
+
+
+def only_finite(boxes: Boxes) -> Boxes:
+    finite = finite_rows(boxes.views)
     if finite.all():
         return boxes
     log.warning("%d of %d boxes have non-finite views and are left out", (~finite).sum(), len(finite))

@@ -11,8 +11,8 @@ from msgspec import Meta, Struct
 
 from detector_ood.core.errors import OODError, listing
 from detector_ood.core.files import StrPath, read_yaml
-from detector_ood.core.flow_spec import Amount, FlowSpec, TrainingSpec
-from detector_ood.core.views import LOGITS, SIZE
+from detector_ood.core.flow_spec import Amount, FlowSpec, Rate, TrainingSpec
+from detector_ood.core.views import JOINT, LOGITS, SIZE
 
 # The paper's seven flows, as (base, loss).
 VARIANTS = {
@@ -32,6 +32,8 @@ class EncoderSpec(Struct, frozen=True, forbid_unknown_fields=True):
     name: str = "facebook/dinov2-small"
     revision: str | None = None
     crop_size: Annotated[int, Meta(ge=14, le=1024)] = 98
+    context: bool = False  # crop a little more than the box, and never a sliver or a speck
+    reads_text: bool = False  # a vision-language model, whose vector for the crop can be compared with words
 
 
 class Recipe(Struct, frozen=True, forbid_unknown_fields=True):
@@ -39,6 +41,13 @@ class Recipe(Struct, frozen=True, forbid_unknown_fields=True):
     view: str = LOGITS  # what the single flow reads, where there are no terms
     terms: dict[str, dict[str, Amount]] = msgspec.field(default_factory=dict)  # each view's terms, with their weights
     learn: list[str] = msgspec.field(default_factory=list)  # the views whose terms' weights are learnt when fitting
+    fallback: dict[str, dict[str, Amount]] = msgspec.field(default_factory=dict)  # the terms for classes without boxes
+    few_classes: dict[str, Amount] = msgspec.field(
+        default_factory=dict
+    )  # factors on views' weights, for such detectors
+    credit: Annotated[float, Meta(ge=0, le=10)] = 0.0  # up to how many deviations a term can speak for a box
+    doubt: Rate = 1.0  # the share of familiar boxes, lowest first, for which a second network is asked
+    rank: Annotated[int, Meta(ge=1, le=256)] = 256  # the leading directions that are kept of a view
     subspace: Annotated[int, Meta(ge=1, le=256)] = 32  # the dimensions of a term's flow
     flow: FlowSpec = FlowSpec()
     training: TrainingSpec = TrainingSpec()
@@ -59,7 +68,9 @@ class Recipe(Struct, frozen=True, forbid_unknown_fields=True):
 
     @property
     def views(self) -> list[str]:
-        return [*self.weights, SIZE] if self.has_terms else [self.view]
+        fallback = (view for view, each in self.fallback.items() if any(each.values()))
+        names = dict.fromkeys([*self.weights, *fallback, *([SIZE] if self.has_terms else [])])
+        return [name for name in names if name != JOINT]
 
     def changed(self, changes: Mapping[str, Any]) -> "Recipe":
         return _checked(_merged(msgspec.to_builtins(self), changes), f"The recipe {self.name!r}")

@@ -2,10 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
 
 FIELDS = ("ood_log_likelihood", "ood_p_value", "is_ood")
+LOOKS_LIKE = "ood_looks_like"
 
 
 @dataclass(frozen=True)
@@ -17,19 +22,50 @@ class Scores:
     p_value: Tensor  # the share of held-out familiar boxes that score as low or lower
     is_ood: Tensor
     parts: Tensor  # (N, V): what each of `view_names` adds to `log_likelihood`
+    looks_like: np.ndarray | None = None  # with the recipe `words`: a name, or "" where the model was not asked
 
     def __len__(self) -> int:
         return len(self.is_ood)
 
-    def fields(self) -> dict[str, Tensor]:
-        """The three fields, under the names that they have in a detector's output."""
-        return dict(zip(FIELDS, (self.log_likelihood, self.p_value, self.is_ood), strict=True))
+    def __getitem__(self, rows: Any) -> "Scores":
+        columns = (each[rows] for each in (self.log_likelihood, self.p_value, self.is_ood, self.parts))
+        names = self.looks_like
+        return Scores(
+            self.view_names,
+            *columns,
+            None if names is None else names[rows.cpu().numpy() if torch.is_tensor(rows) else rows],
+        )
+
+    @property
+    def judged(self) -> Tensor:
+        """The boxes that the false-alarm rate is about. The others are weaker than any that the head was fitted on."""
+        return self.p_value < 1
+
+    def fields(self) -> dict[str, Any]:
+        """The three fields, and any name, as they are called in a detector's output."""
+        fields: dict[str, Any] = dict(zip(FIELDS, (self.log_likelihood, self.p_value, self.is_ood), strict=True))
+        return fields if self.looks_like is None else fields | {LOOKS_LIKE: self.looks_like}
 
     def shares(self) -> dict[str, Tensor]:
         """Why a box was flagged: each view's share of what lowers its log-likelihood. They add up to one."""
         against = self.parts.nan_to_num(1e30, 1e30, 1e30).abs().clamp(1e-30, 1e30)
         return dict(zip(self.view_names, (against / against.sum(1, keepdim=True)).unbind(1), strict=True))
 
+    def among(self, judged: Tensor) -> "Scores":
+        """These scores at the true places of a mask. The boxes at the others are not judged, and never flagged."""
+
+        def spread(values: Tensor, elsewhere: float) -> Tensor:
+            return values.new_full((len(judged), *values.shape[1:]), elsewhere).index_put_((judged,), values)
+
+        names = self.looks_like
+        if names is not None:
+            names = np.zeros(len(judged), names.dtype)
+            names[judged.cpu().numpy()] = self.looks_like
+        columns = spread(self.log_likelihood, 0), spread(self.p_value, 1), spread(self.is_ood, 0), spread(self.parts, 0)
+        return Scores(self.view_names, *columns, names)
+
     def split(self, counts: list[int]) -> list["Scores"]:
-        columns = (each.split(counts) for each in (self.log_likelihood, self.p_value, self.is_ood, self.parts))
-        return [Scores(self.view_names, *row) for row in zip(*columns, strict=True)]
+        if len(counts) == 1:
+            return [self]
+        ends = list(accumulate(counts))
+        return [self[end - count : end] for end, count in zip(ends, counts, strict=True)]

@@ -13,17 +13,20 @@ class Source(Enum):
     MAP = auto()  # feature maps, averaged over the box
     BOX = auto()  # the box's corners, so every detector has it
     PICTURE = auto()  # a second network on the box's crop. It runs only when asked for, and is never done without.
+    JOINT = auto()  # made by the score itself, from its other views
 
 
 class View(NamedTuple):
     source: Source
     by_direction: bool = True  # its length says nothing, so terms get it scaled to 1
+    is_level: bool = False  # it is higher for a more familiar box
     is_evidence: bool = True  # if not, no term reads it, and terms are corrected for it
 
 
-LOGITS, SIZE = "logits", "size"
+LOGITS, SIZE, JOINT = "logits", "size", "joint"
 VIEWS = {
     LOGITS: View(Source.ROW, by_direction=False),
+    "support": View(Source.ROW, by_direction=False, is_level=True),
     "head": View(Source.ROW),
     "neck": View(Source.MAP),
     "backbone": View(Source.MAP),
@@ -31,11 +34,12 @@ VIEWS = {
     SIZE: View(Source.BOX, by_direction=False, is_evidence=False),
     "encoder": View(Source.PICTURE),
 }
+_SPECIAL = VIEWS | {JOINT: View(Source.JOINT, by_direction=False)}
 _USERS_OWN = View(Source.ROW)
 
 
 def view(name: str) -> View:
-    return VIEWS.get(name, _USERS_OWN)
+    return _SPECIAL.get(name, _USERS_OWN)
 
 
 def from_source(source: Source, names: Iterable[str] = VIEWS) -> list[str]:

@@ -11,11 +11,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from detector_ood.core.errors import require
+from detector_ood.core.errors import OODError, require
+from detector_ood.records.matching import Outcome
 from detector_ood.records.records import Records
 
 Baseline = Callable[[Records, Records, int], np.ndarray]
 _NEIGHBOUR = 5
+_MAX_SCENES = 2000
 _COMPONENTS = (3, 6, 10, 15)
 
 
@@ -40,6 +42,31 @@ def negative_entropy(probabilities: Tensor) -> np.ndarray:
 def softmax(train: Records, test: Records, seed: int) -> np.ndarray:
     """The detector's own confidence."""
     return test.scores
+
+
+def class_softmax(train: Records, test: Records, seed: int) -> np.ndarray:
+    """The highest softmax over the class logits alone, as log-odds, which do not round to a tie."""
+    logits = class_logits(test).sort(descending=True).values
+    return (logits[:, 0] - logits[:, 1:].logsumexp(1)).numpy() if logits.shape[1] > 1 else np.zeros(len(test))
+
+
+def scene(train: Records, test: Records, seed: int) -> np.ndarray:
+    """The cosine of the whole photo to the nearest other one without unknowns. It never looks at the box.
+
+    Without training records, the test photos that hold no unknown object serve.
+    """
+    if train.scenes is None or test.scenes is None or train.unknown_objects is None:
+        raise OODError("The method 'scene' needs records of format 2. Extract them anew.")
+    plain = np.unique(train.image[train.outcome != Outcome.UNKNOWN])
+    plain = plain[train.unknown_objects[plain] == 0]
+    plain = plain[:: len(plain) // _MAX_SCENES + 1]
+    if len(plain) < 2:
+        return np.zeros(len(test))
+    bank, bank_ids, scores = normalize(torch.from_numpy(train.scenes[plain]).float()), train.image_ids[plain], []
+    for rows in np.array_split(np.arange(len(test.scenes)), len(test.scenes) // 4096 + 1):
+        cosines = (normalize(torch.from_numpy(test.scenes[rows]).float()) @ bank.T).numpy()
+        scores.append(np.where(test.image_ids[rows, None] == bank_ids, -1, cosines).max(1))
+    return np.concatenate(scores)[test.image]
 
 
 def entropy(train: Records, test: Records, seed: int) -> np.ndarray:
@@ -99,5 +126,7 @@ def neighbours(train: Records, test: Records, seed: int) -> np.ndarray:
     return torch.cat([(part @ bank.T).topk(rank).values[:, -1] for part in parts]).numpy()
 
 
-UNTRAINED: dict[str, Baseline] = {each.__name__: each for each in (softmax, entropy, max_logit, energy)}
+UNTRAINED: dict[str, Baseline] = {
+    each.__name__: each for each in (softmax, class_softmax, scene, entropy, max_logit, energy)
+}
 TRAINED: dict[str, Baseline] = {each.__name__: each for each in (mahalanobis, relative_mahalanobis, gmmdet, neighbours)}

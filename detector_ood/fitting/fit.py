@@ -1,102 +1,165 @@
 """From checked boxes to a checkpoint."""
 
 import logging
-from collections import Counter
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass, replace
 
 import torch
-from msgspec.structs import replace
+from torch import Tensor
 
 from detector_ood.core.boxes import Boxes
+from detector_ood.core.defaults import DEFAULT_RATE, MIN_CONFIDENCE
 from detector_ood.core.errors import OODError, listing
 from detector_ood.core.inputs import checked_views
+from detector_ood.core.logits import LogitLayout
 from detector_ood.core.provenance import DetectorInfo
 from detector_ood.core.recipe import Recipe
-from detector_ood.core.views import Source, evidence, from_source, needs_encoder
-from detector_ood.fitting.cross_fit import CrossFit, Weights
-from detector_ood.score.calibration import Calibration
+from detector_ood.core.views import JOINT, LOGITS, evidence
+from detector_ood.core.vocabulary import Vocabulary
+from detector_ood.fitting.calibrate import Scored, calibration, note_strays
+from detector_ood.fitting.choice import covered_labels, for_class_count, for_views_at_hand, serving_terms, without_flows
+from detector_ood.fitting.cross_fit import CrossFit, Fit, Weights, fit_class_free
+from detector_ood.fitting.strays import MAX_SHARE, about_normal, strays
 from detector_ood.score.checkpoint import MAX_SEEN_IMAGES, Checkpoint
 from detector_ood.score.info import HeadInfo
-from detector_ood.score.score import LOWEST, Score
-from detector_ood.terms import term_class
+from detector_ood.score.score import Score
+from detector_ood.terms.parts.term import Setting
+from detector_ood.terms.word import Word
 
 log = logging.getLogger(__name__)
 MIN_BOXES = 20
 
 
-def check_terms(recipe: Recipe) -> None:
-    for terms in recipe.terms.values():
-        for name in terms:
-            term_class(name)
+@dataclass(frozen=True)
+class Material:
+    """All that a fit learns from."""
+
+    boxes: Boxes  # familiar ones, and their twins in altered images
+    class_names: Sequence[str] | None = None
+    stand_ins: Boxes | None = None
+    unknowns: Boxes | None = None
+    detector: DetectorInfo | None = None
+    vocabulary: Vocabulary | None = None
+    min_confidence: float = MIN_CONFIDENCE
 
 
-def fit_checkpoint(
-    boxes: Boxes,
-    recipe: Recipe,
-    seed: int,
-    class_names: Sequence[str] | None,
-    unknowns: Boxes | None,
-    detector: DetectorInfo | None = None,
-) -> Checkpoint:
+@torch.no_grad()
+@torch.autocast("cpu", enabled=False)
+def fit_checkpoint(material: Material, recipe: Recipe, seed: int) -> Checkpoint:
+    boxes, unknowns, detector = material.boxes, material.unknowns, material.detector
+    originals = boxes[~boxes.is_twin]
+    names = _checked_names(originals, material.class_names)
+    setting = Setting(
+        classes=torch.zeros(len(names) + 1, dtype=torch.long),
+        box_count=len(originals),
+        logits=_layout(originals, detector, len(names)),
+        vocabulary=material.vocabulary,
+        seed=seed,
+    )
+    recipe = for_views_at_hand(recipe, boxes)
+    score = _score(material, recipe, setting)
+    read = [name for name in recipe.views if name in boxes.views and (name in score.view_names or not evidence([name]))]
+    images, counts = originals.images.unique(), originals.labels.bincount(minlength=len(names)).tolist()
+    info = HeadInfo(
+        recipe,
+        names,
+        counts,
+        len(images),
+        view_sizes={name: boxes.views[name].shape[1] for name in read},
+        detector=detector,
+        min_confidence=material.min_confidence,
+        vocabulary=material.vocabulary.names
+        if material.vocabulary and any(isinstance(each, Word) for each in score.modules())
+        else [],
+    )
+    if uncovered := info.classes_outside(score.is_covered.tolist()):
+        log.warning(
+            "The fit had too few boxes of %s. They are judged less sharply, by what carries over between classes.",
+            listing(uncovered, 20),
+        )
+    seen = torch.cat([images, unknowns.images]).unique() if unknowns else images
+    seen = seen[:MAX_SEEN_IMAGES] if detector else seen[:0]  # without a detector, ids are not hashes of files
+    return Checkpoint(info, score, seen, seen[:0])
+
+
+def _checked_names(boxes: Boxes, class_names: Sequence[str] | None) -> list[str]:
     if len(boxes) < MIN_BOXES:
         raise OODError(
             f"Too few boxes to fit on: {len(boxes)}, where at least {MIN_BOXES} are needed, and 20 a class are better. "
             "Only detections on a labelled object of their own class count. Add images, and check the class names."
         )
     if boxes.one_image_dominates:
-        log.warning(
-            "Most boxes come from one image, so other images will get more false alarms. Add some, or calibrate."
-        )
+        log.warning("Most boxes come from one image or its near-copies, which says little about others. Add some.")
     names = list(class_names or map(str, range(int(boxes.labels.max()) + 1)))
     if boxes.labels.max() >= len(names):
         raise OODError(f"The label {int(boxes.labels.max())} has no name among the {len(names)} class names.")
-    recipe = _for_views_at_hand(recipe, boxes)
-    prior = _supported_terms(recipe, boxes)
-    read = [name for name in recipe.views if name in boxes.views and (name in prior or not evidence([name]))]
-    sizes = {name: boxes.views[name].shape[1] for name in read}
-    if unknowns is not None:
-        if not len(unknowns) or not recipe.has_terms:
-            raise OODError(
-                "The examples of unknowns cannot be used: they gave no box, or the recipe has no weights to set."
-            )
-        checked_views(unknowns.views, unknowns.labels, sizes)
-
-    with torch.no_grad(), torch.autocast("cpu", enabled=False):
-        term_sum, (scores, labels) = CrossFit(boxes, len(names), prior, recipe, seed).fit(unknowns)
-        calibration = Calibration().fit(scores.nan_to_num(LOWEST, LOWEST, LOWEST), labels, len(names))
-    images, counts = boxes.images.unique(), boxes.labels.bincount(minlength=len(names)).tolist()
-    info = HeadInfo(recipe, names, counts, len(images), sizes, detector)
-    if info.uncovered_classes:
-        log.warning(
-            "The fit had no box of %s. Such boxes are compared with familiar boxes of any class, which is less sharp.",
-            listing(info.uncovered_classes, 20),
-        )
-    seen = torch.cat([images, unknowns.images]).unique() if unknowns else images
-    seen = seen[:MAX_SEEN_IMAGES] if detector else seen[:0]  # without a detector, ids are not hashes of files
-    return Checkpoint(info, Score(term_sum, calibration), seen, seen[:0])
+    return names
 
 
-def _for_views_at_hand(recipe: Recipe, boxes: Boxes) -> Recipe:
-    """A lone view gets all of the recipe's terms. If the recipe names none of the views, each of them does."""
-    named = [name for name in recipe.weights if name in boxes.views]
-    if not recipe.has_terms or len(named) > 1 or needs_encoder(recipe.views):
-        return recipe
-    all_terms: Any = sum(map(Counter, recipe.terms.values()), Counter())
-    return replace(recipe, terms={name: dict(all_terms) for name in named or evidence(boxes.views)})
+def _layout(boxes: Boxes, detector: DetectorInfo | None, label_count: int) -> LogitLayout | None:
+    if LOGITS not in boxes.views:
+        return None
+    if detector and detector.class_columns[1] <= boxes.views[LOGITS].shape[1]:
+        return LogitLayout(*detector.class_columns, label_count, detector.activation)
+    return LogitLayout.inferred(boxes.views[LOGITS], boxes.labels, label_count)
 
 
-def _supported_terms(recipe: Recipe, boxes: Boxes) -> Weights:
-    """The recipe's terms for the views at hand, as far as these boxes can support them."""
-    weights: dict[str, dict[str, float]] = {}
-    for view in (view for view in recipe.weights if view in boxes.views):
-        for term, weight in recipe.weights[view].items():
-            if name := term_class(term).substitute(term, len(boxes), len(boxes.labels.unique())):
-                own = weights.setdefault(view, {})
-                own[name] = own.get(name, 0) + weight
-    if not weights or not weights.keys() >= set(from_source(Source.PICTURE, recipe.views)):
+def _score(material: Material, recipe: Recipe, setting: Setting) -> Score:
+    boxes, label_count = material.boxes, len(setting.classes) - 1
+    class_free = None
+    if fallback_terms := serving_terms(recipe.fallback, boxes, setting):
+        class_free = fit_class_free(boxes, fallback_terms, recipe, setting)
+    covered = covered_labels(boxes[~boxes.is_twin], label_count, has_fallback=class_free is not None)
+    free = None if class_free is None else _counted(class_free, boxes)
+    if class_free and free and not covered.any():
+        return Score(class_free.term_sum, None, calibration(free, free, covered))
+
+    stand_ins = material.stand_ins or boxes[:0]
+    boxes, stand_ins = boxes[covered[boxes.labels]], stand_ins[covered[stand_ins.labels]]
+    classes = torch.where(covered, covered.cumsum(0) - 1, covered.sum())
+    setting = replace(setting, classes=classes, stand_in_count=len(stand_ins))
+    prior = for_class_count(serving_terms(recipe.weights, boxes, setting, required_by=recipe), recipe, setting)
+    fit = _cross_fit(boxes, stand_ins, _checked_unknowns(material, recipe, prior, label_count), prior, recipe, setting)
+    own = _counted(fit, boxes, note=True)
+    if class_free is None or free is None:
+        return Score(fit.term_sum, None, calibration(own, None, covered))
+    # One scale for both sums, so that log-likelihoods of all classes can be ranked together.
+    factor = (own.scores.quantile(DEFAULT_RATE) / free.scores.quantile(DEFAULT_RATE / 2).clamp(max=-1e-3)).abs()
+    class_free.term_sum.scale(factor)
+    return Score(
+        fit.term_sum, class_free.term_sum, calibration(own, Scored(free.scores * factor, free.labels), covered)
+    )
+
+
+def _checked_unknowns(material: Material, recipe: Recipe, prior: Weights, label_count: int) -> Boxes | None:
+    if (unknowns := material.unknowns) is None:
+        return None
+    if not len(unknowns) or not recipe.has_terms:
         raise OODError(
-            f"The recipe {recipe.name!r} reads the views {listing(recipe.views)}, but there is only "
-            f"{listing(boxes.views)}. Extract with that recipe's views (--recipe), or choose another recipe."
+            "The examples of unknowns cannot be used: they gave no box, or the recipe has no weights to set."
         )
-    return weights
+    checked_views(
+        unknowns.views, unknowns.labels, {name: material.boxes.views[name].shape[1] for name in prior if name != JOINT}
+    )
+    return replace(unknowns, labels=unknowns.labels.clamp(max=label_count))
+
+
+def _cross_fit(
+    boxes: Boxes, stand_ins: Boxes, unknowns: Boxes | None, prior: Weights, recipe: Recipe, setting: Setting
+) -> Fit:
+    """Unknowns among unchecked boxes would vouch for each other, so the terms do not learn from the lowest ones."""
+    trusted = torch.ones(len(boxes), dtype=torch.bool) if recipe.has_terms else ~boxes.is_twin
+    if not boxes.checked and (quick := without_flows(prior)):
+        first = CrossFit(boxes, stand_ins, quick, recipe, setting).fit(trusted)
+        trusted[first.held_out] = first.scores >= first.scores.quantile(MAX_SHARE)
+    return CrossFit(boxes, stand_ins, prior, recipe, setting).fit(trusted, unknowns)
+
+
+def _counted(fit: Fit, boxes: Boxes, note: bool = False) -> Scored:
+    """The held-out boxes that set the p-values."""
+    keep: Tensor = torch.ones(len(fit.scores), dtype=torch.bool)
+    if not boxes.checked:
+        keep = ~strays(about_normal(fit.scores))
+        if note:
+            note_strays(keep)
+    return Scored(fit.scores[keep], boxes.labels[fit.held_out][keep])

@@ -6,8 +6,9 @@ from detector_ood.api.fit import fit_ood
 from detector_ood.core.boxes import even_sample
 from detector_ood.core.errors import OODError, require
 from detector_ood.core.recipe import Recipe
-from detector_ood.records.matching import Outcome, familiar_rows
+from detector_ood.records.matching import Outcome
 from detector_ood.records.records import Records
+from detector_ood.records.selection import familiar_rows
 from detector_ood.reports.plots import as_png, panels, plain
 
 _POINTS = 1500

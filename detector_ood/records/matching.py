@@ -9,8 +9,6 @@ from detector_ood.core.errors import OODError, listing
 from detector_ood.data import Sample
 from detector_ood.data.dataset import name_key
 
-MIN_CONFIDENCE = 0.2
-CONFIDENT = 0.5
 MIN_IOU = 0.5
 NOTHING = -1
 
@@ -22,13 +20,6 @@ class Outcome(IntEnum):
     BACKGROUND = 3  # on no labelled object
     IGNORED = 4  # on a `difficult` or crowd box
     UNLABELLED = 5  # in an image without labels
-
-
-def familiar_rows(outcome: np.ndarray, scores: np.ndarray) -> np.ndarray:
-    """The correct boxes. Without labels, the confident ones; for a timid detector, its more confident half."""
-    unlabelled = outcome == Outcome.UNLABELLED
-    threshold = min(CONFIDENT, np.median(scores[unlabelled])) if unlabelled.any() else 1
-    return (outcome == Outcome.CORRECT) | (unlabelled & (scores >= threshold))
 
 
 def count_outcomes(outcome: np.ndarray) -> dict[str, int]:
@@ -50,6 +41,18 @@ def overlaps(boxes: np.ndarray, others: np.ndarray, crowd: np.ndarray | None = N
     return np.nan_to_num(shared / np.maximum(union, 1e-9))
 
 
+def pair_up(
+    boxes: np.ndarray, labels: np.ndarray, others: np.ndarray, other_labels: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The rows of two sets of detections that have one label and overlap each other most."""
+    overlap = overlaps(boxes, others) * (labels[:, None] == other_labels)
+    if not overlap.size:
+        return np.zeros(0, int), np.zeros(0, int)
+    rows, best = np.arange(len(boxes)), overlap.argmax(1)
+    mutual = (overlap.argmax(0)[best] == rows) & (overlap.max(1) >= MIN_IOU)
+    return rows[mutual], best[mutual]
+
+
 class Matcher:
     """Matches by name, never by position. `truth_names` are the detector's classes, then the data's other ones."""
 
@@ -64,10 +67,14 @@ class Matcher:
                 self.truth_names.append(name)
         self.shares_a_class = any(self._ids[name_key(name)] < len(class_names) for name in data_names)
 
-    def __call__(self, boxes: np.ndarray, labels: np.ndarray, sample: Sample) -> tuple[np.ndarray, np.ndarray]:
-        """Each detection's outcome, and the class of the object that it lies on (or `NOTHING`)."""
+    def unknown_objects(self, sample: Sample) -> int:
+        classes = np.array([self._ids[name_key(name)] for name in sample.class_names], dtype=int)
+        return int(((classes >= len(self._label_ids)) & ~sample.ignored).sum())
+
+    def __call__(self, boxes: np.ndarray, labels: np.ndarray, sample: Sample) -> tuple[np.ndarray, ...]:
+        """Each detection's outcome, and the class and the index of the object that it lies on (or `NOTHING`)."""
         if not sample.class_names:
-            return np.full(len(boxes), Outcome.BACKGROUND), np.full(len(boxes), NOTHING)
+            return tuple(np.full(len(boxes), each) for each in (Outcome.BACKGROUND, NOTHING, NOTHING))
         classes = np.array([self._ids[name_key(name)] for name in sample.class_names])
         overlap = overlaps(boxes, sample.boxes, sample.crowd)
         hits = overlap >= MIN_IOU
@@ -85,7 +92,7 @@ class Matcher:
             [Outcome.BACKGROUND, Outcome.IGNORED, Outcome.CORRECT, Outcome.MISCLASSIFIED],
             Outcome.UNKNOWN,
         )
-        return outcome, np.where(found, classes[best], NOTHING)
+        return outcome, np.where(found, classes[best], NOTHING), np.where(found, best, NOTHING)
 
 
 def check_class_order(labels: np.ndarray, truth: np.ndarray, outcome: np.ndarray, names: Sequence[str]) -> None:

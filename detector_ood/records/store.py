@@ -1,6 +1,7 @@
 """Records on disk: a folder with `records.json` and one safetensors file for each shard of images."""
 
 import json  # unlike msgspec, it keeps file names that are not UTF-8
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -17,11 +18,13 @@ from detector_ood.core.files import StrPath, read_text, write_whole
 from detector_ood.core.provenance import DetectorInfo, Provenance
 from detector_ood.core.recipe import EncoderSpec
 from detector_ood.core.versions import decode_versioned
-from detector_ood.records.matching import describe_outcomes
+from detector_ood.records.matching import NOTHING, describe_outcomes
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "records.json"
-COLUMNS = ("boxes", "scores", "labels", "outcome", "truth", "image")
+COLUMNS = ("boxes", "scores", "labels", "outcome", "truth", "image", "object", "twin")
+IMAGE_COLUMNS = ("image_ids", "scenes", "unknown_objects")
+_SINCE_FORMAT_2 = ("object", "twin", "scenes", "unknown_objects", "support")
 
 
 class Manifest(msgspec.Struct, frozen=True):
@@ -32,6 +35,7 @@ class Manifest(msgspec.Struct, frozen=True):
     min_confidence: float
     data_digest: str  # of the images and their labels, in order
     shard_count: int
+    altered_images: int = 0
     format_version: int = FORMAT_VERSION
 
 
@@ -60,7 +64,10 @@ class RecordStore:
         store = cls.open(folder)
         earlier = store.manifest
         store.provenance.check_weights(manifest.detector.fingerprint)
-        settings = ("truth_names", "views", "encoder", "min_confidence", "data_digest", "shard_count")
+        if earlier.format_version == 1:  # it is finished as it was begun
+            views = [name for name in manifest.views if name not in _SINCE_FORMAT_2]
+            manifest = msgspec.structs.replace(manifest, views=views, altered_images=0)
+        settings = ("truth_names", "views", "encoder", "min_confidence", "data_digest", "shard_count", "altered_images")
         if changed := [name for name in settings if getattr(earlier, name) != getattr(manifest, name)]:
             raise OODError(
                 f"{folder} holds records of other data or settings ({listing(changed)}). Choose another folder."
@@ -91,10 +98,13 @@ class RecordStore:
 
     def columns(self, *names: str, shards: range | None = None) -> list[np.ndarray]:
         """Whole columns, without the memory that the views would take."""
-        parts = []
+        parts, images = [], 0
         for index in shards or range(self.manifest.shard_count):
             with self._shard(index) as shard:
-                parts.append([shard.get_tensor(name) for name in names])
+                parts.append(
+                    [shard.get_tensor(name) + images if name == "image" else shard.get_tensor(name) for name in names]
+                )
+                images += shard.get_slice("image_ids").get_shape()[0]
         return [np.concatenate(column) for column in zip(*parts, strict=True)]
 
     def summary(self) -> str:
@@ -104,24 +114,34 @@ class RecordStore:
         with self._shard(0) as shard:
             return {name: shard.get_slice(f"views.{name}").get_shape()[1] for name in self.manifest.views}
 
-    def rows(self, keys: Sequence[str], keep: np.ndarray | None) -> tuple[dict[str, np.ndarray], np.ndarray, list[str]]:
-        """Some columns in the rows of the mask `keep`, or in all; and every image's id and path."""
+    def rows(self, views: Sequence[str], keep: np.ndarray | None) -> tuple[dict[str, np.ndarray], list[str]]:
+        """The arrays with these views, in the rows of the mask `keep` or in all; and every image's path."""
         total = len(self.columns("outcome")[0]) if keep is None else int(keep.sum())
-        arrays: dict[str, np.ndarray] = {}
+        absent = _SINCE_FORMAT_2 if self.manifest.format_version == 1 else ()
+        keys = [key for key in (*COLUMNS, *(f"views.{name}" for name in views)) if key not in absent]
+        arrays: dict[str, np.ndarray] = {}  # filled in place, so that the views are in memory once
+        others: dict[str, list[np.ndarray]] = defaultdict(list)
         paths: list[str] = []
-        image_ids, read, filled = [], 0, 0
+        read = filled = twins = 0
         for index in range(self.manifest.shard_count):
             with self._shard(index) as shard:
                 count = shard.get_slice("outcome").get_shape()[0]
                 rows = np.arange(count) if keep is None else np.flatnonzero(keep[read : read + count])
-                for key in keys:
-                    values = shard.get_tensor(key)
+                own = {key: shard.get_tensor(key)[rows] for key in keys}
+                own["image"] += len(paths)
+                if "twin" in own:
+                    paired = own["twin"] != NOTHING
+                    for name in views:
+                        others[f"twins.{name}"].append(shard.get_tensor(f"twins.{name}")[own["twin"][paired]])
+                    own["twin"][paired] = twins + np.arange(paired.sum())
+                    twins += int(paired.sum())
+                for key, values in own.items():
                     if key not in arrays:
                         arrays[key] = np.empty((total, *values.shape[1:]), values.dtype)
-                    arrays[key][filled : filled + len(rows)] = (
-                        values[rows] + len(paths) if key == "image" else values[rows]
-                    )
-                image_ids.append(shard.get_tensor("image_ids"))
+                    arrays[key][filled : filled + len(rows)] = values
+                for key in IMAGE_COLUMNS:
+                    if key not in absent:
+                        others[key].append(shard.get_tensor(key))
                 paths += json.loads(shard.metadata()["image_paths"])
             read, filled = read + count, filled + len(rows)
-        return arrays, np.concatenate(image_ids), paths
+        return arrays | {key: np.concatenate(parts) for key, parts in others.items()}, paths

@@ -28,6 +28,7 @@ class Crop(NamedTuple):
     confidence: float
     p_value: float
     shares: dict[str, float]
+    looks_like: str
 
 
 def _crop(test: Records, scores: Scores, row: int) -> Crop:
@@ -42,7 +43,8 @@ def _crop(test: Records, scores: Scores, row: int) -> Crop:
     truth = test.truth_names[test.truth[row]] if test.truth[row] >= 0 else "unlabelled"
     shares = {name: share[row].item() for name, share in scores.shares().items()}
     label = test.detector.class_names[test.labels[row]]
-    return Crop(jpeg, printable(path.name), label, truth, float(test.scores[row]), scores.p_value[row].item(), shares)
+    word, p_value = "" if scores.looks_like is None else str(scores.looks_like[row]), scores.p_value[row].item()
+    return Crop(jpeg, printable(path.name), label, truth, float(test.scores[row]), p_value, shares, word)
 
 
 def _galleries(test: Records, scores: Scores) -> list[tuple[str, int, list[Crop]]]:

@@ -7,11 +7,12 @@ from msgspec import Struct
 from PIL import Image, ImageDraw, ImageFont
 
 from detector_ood.core.errors import printable
+from detector_ood.data.dataset import name_key
 
 FAMILIAR, UNKNOWN = "#0072b2", "#d55e00"  # distinct with any kind of colour blindness
 
 
-class Box(Struct):
+class Box(Struct, omit_defaults=True):
     box: list[float]
     label: str
     confidence: float
@@ -19,11 +20,19 @@ class Box(Struct):
     ood_p_value: float
     is_ood: bool
     view_shares: dict[str, float]
+    looks_like: str | None = None  # with the recipe `words`
 
     @property
     def caption(self) -> str:
-        verdict = "UNKNOWN, called" if self.is_ood else "familiar"
-        return printable(f"{verdict} {self.label} {self.confidence:.0%}")
+        called = f"{self.label} {self.confidence:.0%}"
+        if not self.is_ood:
+            return printable(f"{'familiar' if self.ood_p_value < 1 else 'too weak to judge:'} {called}")
+        return printable(f"UNKNOWN, called {called}{self.resemblance}")
+
+    @property
+    def resemblance(self) -> str:
+        is_news = self.looks_like and self.looks_like != name_key(self.label)
+        return f", looks like: {self.looks_like}" if is_news else ""
 
 
 def annotated(image: Image.Image, boxes: Sequence[Box]) -> Image.Image:

@@ -1,6 +1,7 @@
 """Conformal p-values: the share of held-out familiar boxes that score as low or lower."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,8 +13,17 @@ from detector_ood.core.fitted import Fitted
 
 MIN_CLASS_BOXES = 100  # below this, a class's own 5 % point is noisier than the pooled one is biased
 MIN_BOXES = math.ceil(1 / DEFAULT_RATE) - 1
+_HIGHEST_P = 1 - 1e-6  # a p-value of 1 marks a box that was not judged
 _MAX_KNOTS = 1024
 _EXACT_KNOTS = 256
+
+
+class Outsiders(NamedTuple):
+    """Labels that are judged by other terms, and so have a group of their own."""
+
+    labels: Tensor  # (L + 1,) a mask
+    scores: Tensor  # of familiar boxes of any class, by those terms
+    caution: float  # a factor on their p-values
 
 
 class Calibration(Fitted):
@@ -24,8 +34,15 @@ class Calibration(Fitted):
     p_values: Tensor  # (G, S * S + 1) the p-value once that many knots are at or below the score
     boxes: Tensor  # (L + 1,) held-out boxes of each label
     rates: Tensor  # (L + 1,) the share of them that the default rate flags
+    flat_p_values: Tensor
+    block_starts: Tensor
 
-    def fit(self, scores: Tensor, labels: Tensor, label_count: int) -> "Calibration":
+    def prepare(self) -> None:
+        self.cache(flat_p_values=self.p_values.flatten().clamp(max=_HIGHEST_P), block_starts=self.knots[:, 1:, 0])
+
+    def fit(
+        self, scores: Tensor, labels: Tensor, label_count: int, outsiders: Outsiders | None = None
+    ) -> "Calibration":
         """A class with boxes enough is a group. The rarer ones form one together."""
         if len(scores) < MIN_BOXES:
             raise OODError(
@@ -34,13 +51,21 @@ class Calibration(Fitted):
             )
         labels = labels.clamp(max=label_count)
         counts = labels.bincount(minlength=label_count + 1)
-        common = counts >= MIN_CLASS_BOXES
-        members = [labels >= 0, *(labels == label for label in common.nonzero()[:, 0])]
+        apart = outsiders.labels if outsiders else torch.zeros(label_count + 1, dtype=torch.bool)
+        pooled = ~apart[labels] if (~apart[labels]).sum() >= MIN_BOXES else labels >= 0
+        common = (counts >= MIN_CLASS_BOXES) & ~apart
+        members = [pooled, *(labels == label for label in common.nonzero()[:, 0])]
         groups = common.cumsum(0) * common
-        if common.any() and counts[~common].sum() >= MIN_CLASS_BOXES:
+        if common.any() and counts[~common & ~apart].sum() >= MIN_CLASS_BOXES:
             groups[~common] = len(members)
-            members.append(~common[labels])
-        tables = [_table(scores[rows].numpy(), scores.numpy()) for rows in members]
+            members.append(pooled & ~common[labels])
+        tables = [_table(scores[rows].numpy(), scores[pooled].numpy()) for rows in members]
+        if outsiders:
+            groups[apart] = len(tables)
+            own_knots, own_p_values = _table(outsiders.scores.numpy(), outsiders.scores.numpy())
+            own_p_values = (own_p_values * outsiders.caution).clip(max=1)
+            own_p_values[0] = tables[0][1][0]  # the lowest rate stays within reach
+            tables.append((own_knots, own_p_values))
 
         side = math.isqrt(max(len(knots) for knots, _ in tables)) + 1
         knots, p_values = torch.full((len(tables), side**2), math.inf), torch.ones(len(tables), side**2 + 1)
@@ -71,9 +96,9 @@ class Calibration(Fitted):
         # A search in two steps of S comparisons, since ONNX has no `searchsorted`.
         side, column = self.knots.shape[1], scores[:, None]
         group = self.groups.index_select(0, labels)
-        block = group * side + (column >= self.knots[:, 1:, 0].index_select(0, group)).sum(1)
+        block = group * side + (column >= self.block_starts.index_select(0, group)).sum(1)
         passed = (column >= self.knots.flatten(0, 1).index_select(0, block)).sum(1)
-        return self.p_values.flatten().index_select(0, block * side + passed + group)
+        return self.flat_p_values.index_select(0, block * side + passed + group)
 
 
 def _table(own: np.ndarray, pooled: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -37,6 +37,7 @@ class Checkpoint(NamedTuple):
 class _Layout(msgspec.Struct):
     terms: dict[str, list[str]]
     checksum: str
+    fallback: dict[str, list[str]] | None = None
 
 
 def _checksum(tensors: Mapping[str, Tensor]) -> str:
@@ -51,7 +52,8 @@ def write_checkpoint(checkpoint: Checkpoint, path: StrPath) -> None:
     info, score, fit_images, site_images = checkpoint
     state = {**score.state_dict(), "fit_images": fit_images, "site_images": site_images}
     tensors = {name: tensor.cpu().contiguous().clone() for name, tensor in state.items()}
-    notes = {_KEY: replace(info, format_version=FORMAT_VERSION), "layout": _Layout(score.sum.terms, _checksum(tensors))}
+    layout = _Layout(score.sum.terms, _checksum(tensors), score.fallback.terms if score.fallback else None)
+    notes = {_KEY: replace(info, format_version=FORMAT_VERSION), "layout": layout}
     write_whole(path, save(tensors, {key: msgspec.json.encode(value).decode() for key, value in notes.items()}))
 
 
@@ -84,11 +86,15 @@ def read_checkpoint(location: StrPath) -> Checkpoint:
         terms, images = layout.terms, (tensors.pop("fit_images"), tensors.pop("site_images"))
         if info.format_version == 1:
             terms, tensors = from_format_1(info, metadata["layout"], tensors)
-        if absent := {name for names in terms.values() for name in names} - set(NAMES):
+        if absent := {name for names in (*terms.values(), *(layout.fallback or {}).values()) for name in names} - set(
+            NAMES
+        ):
             raise OODError(
                 f"{path} has the term {listing(absent)}, which this installation lacks. Upgrade detector-ood."
             )
-        score = Score(TermSum(terms, info.recipe), Calibration())
+        term_sum = TermSum(terms, info.recipe, standardised="sum.standardiser.offsets" in tensors)
+        fallback = TermSum(layout.fallback, info.recipe, standardised=False) if layout.fallback else None
+        score = Score(term_sum, fallback, Calibration())
         score.load_state_dict(tensors)
         return Checkpoint(info, score, *images)
     except OODError:

@@ -39,7 +39,7 @@ def as_onnx(score: Score, info: HeadInfo, rate: float) -> bytes:
     inputs = [*info.view_sizes, "labels"]
     axes = {name: {0: "boxes"} for name in (*inputs, *_OUTPUTS)}
     model = onnx.load_from_string(_exported(_Graph(score, list(info.view_sizes), rate), example, inputs, axes))
-    notes = {"class_names": info.class_names, "views": list(score.sum.terms), "false_alarm_rate": rate}
+    notes = {"class_names": info.class_names, "views": score.view_names, "false_alarm_rate": rate}
     onnx.helper.set_model_props(model, {key: msgspec.json.encode(value).decode() for key, value in notes.items()})
     return model.SerializeToString()
 

@@ -1,7 +1,10 @@
 """What a checkpoint says about itself."""
 
+from collections.abc import Sequence
+
 from msgspec import Struct
 
+from detector_ood.core.defaults import MIN_CONFIDENCE
 from detector_ood.core.provenance import DetectorInfo
 from detector_ood.core.recipe import Recipe
 
@@ -15,11 +18,12 @@ class HeadInfo(Struct, frozen=True):
     image_count: int
     view_sizes: dict[str, int]
     detector: DetectorInfo | None  # None for a head fitted on bare tensors
+    min_confidence: float = MIN_CONFIDENCE  # weaker boxes were not fitted on, and are not judged
+    vocabulary: list[str] = []  # what a box can be said to look like
     format_version: int = FORMAT_VERSION
 
-    @property
-    def uncovered_classes(self) -> list[str]:
-        """The classes of which the fit had no box."""
+    def classes_outside(self, covered: Sequence[bool]) -> list[str]:
+        """The names of the labels that are not covered, less the background and placeholders."""
         first = self.detector.first_class if self.detector else 0
-        counted = list(zip(self.class_names, self.boxes_per_class, strict=True))[first:]
-        return [name for name, count in counted if not count and name != "N/A"]
+        named = list(zip(self.class_names, covered, strict=False))[first:]
+        return [name for name, inside in named if not inside and name != "N/A"]

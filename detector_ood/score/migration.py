@@ -37,7 +37,8 @@ def from_format_1(
     layout = msgspec.json.decode(layout_text, type=_Layout1)
     terms = layout.terms or {info.recipe.view: ["likelihood"]}
     state = moved("calibration/", "calibration.") | moved("standardiser/", "sum.standardiser.")
-    state["sum.classes"] = old.get("classes", torch.zeros_like(old["calibration/groups"]))
+    covered = torch.tensor([*info.boxes_per_class, 0]) > 0
+    state["sum.classes"] = old.get("classes", torch.where(covered, covered.cumsum(0) - 1, covered.sum()))
     state["sum.weights"] = old.get("weights", torch.ones(1))
     for index, (view, names) in enumerate(terms.items()):
         own = moved(f"views/{view}/", "")

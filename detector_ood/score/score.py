@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+import torch
 from torch import Tensor, nn
 
 from detector_ood.core.views import SIZE, finite_rows
@@ -12,15 +13,48 @@ LOWEST = -1e30  # the log-likelihood of a box whose views are not finite, or so 
 
 
 class Score(nn.Module):
-    def __init__(self, term_sum: TermSum, calibration: Calibration) -> None:
+    """`fallback` judges the labels that `sum` has no class for, by terms that need no box of the class."""
+
+    def __init__(self, term_sum: TermSum, fallback: TermSum | None, calibration: Calibration) -> None:
         super().__init__()
-        self.sum, self.calibration = term_sum, calibration
+        self.sum, self.fallback, self.calibration = term_sum, fallback, calibration
+        self.view_names = list(dict.fromkeys([*term_sum.terms, *(fallback.terms if fallback else ())]))
+
+    @property
+    def is_covered(self) -> Tensor:
+        """(L + 1,) whether `sum` has a class for each label."""
+        return self.sum.classes != self.sum.classes[-1:]
+
+    def parts(self, views: Mapping[str, Tensor], labels: Tensor) -> Tensor:
+        """(N, V): what each of `view_names` adds to the log-likelihood."""
+        parts = self._spread_out(self.sum, self.sum(views, labels))
+        if self.fallback is None:
+            return parts
+        covered = self.is_covered.index_select(0, labels)
+        return torch.where(covered[:, None], parts, self._spread_out(self.fallback, self.fallback(views, labels)))
+
+    def _spread_out(self, term_sum: TermSum, parts: Tensor) -> Tensor:
+        if list(term_sum.terms) == self.view_names:
+            return parts
+        own, nothing = dict(zip(term_sum.terms, parts.unbind(1), strict=True)), torch.zeros_like(parts[:, 0])
+        return torch.stack([own.get(name, nothing) for name in self.view_names], 1)
+
+    def in_doubt(self, views: Mapping[str, Tensor], labels: Tensor) -> Tensor:
+        """The boxes for which a second network's view counts. Its values in `views` do not matter."""
+        labels = self.known(labels)
+        doubt = self.sum.in_doubt(self.sum(views, labels))
+        if self.fallback is None:
+            return doubt
+        return torch.where(self.is_covered[labels], doubt, self.fallback.in_doubt(self.fallback(views, labels)))
+
+    def known(self, labels: Tensor) -> Tensor:
+        """Labels past the detector's last share one entry of every table."""
+        return labels.clamp(0, self.sum.classes.shape[0] - 1)
 
     def forward(self, views: Mapping[str, Tensor], labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """(N,) log-likelihoods, (N,) p-values, and (N, V) the views' parts, from (N, D) views and (N,) labels."""
-        labels = labels.clamp(0, self.calibration.groups.shape[0] - 1)
-        views = {name: values for name, values in views.items() if name in (*self.sum.terms, SIZE)}
-        parts = self.sum(views, labels)
+        labels, views = self.known(labels), {name: views[name] for name in (*self.view_names, SIZE) if name in views}
+        parts = self.parts(views, labels)
         total = parts.sum(1)
         total = total.masked_fill(~(finite_rows(views) & (total > LOWEST)), LOWEST)  # a maximum may have dropped a NaN
         return total, self.calibration(total, labels), parts

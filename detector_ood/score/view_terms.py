@@ -1,19 +1,16 @@
 """The terms of one view, and the subspace that they share."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from detector_ood.core.boxes import Boxes, even_sample
+from detector_ood.core.boxes import Boxes
 from detector_ood.core.recipe import Recipe
 from detector_ood.core.views import view
 from detector_ood.terms import term_class
 from detector_ood.terms.parts.subspace import Subspace
-from detector_ood.terms.parts.term import Familiar, Reading
-
-_MAX_ROWS = 40_000  # a covariance gains nothing from more
+from detector_ood.terms.parts.term import Familiar, Reading, Setting
 
 
 class ViewTerms(nn.Module):
@@ -22,24 +19,25 @@ class ViewTerms(nn.Module):
         self.name = name
         self.terms: Any = nn.ModuleDict({term: term_class(term)(name, recipe) for term in terms})
         shared = any(term.uses_subspace for term in self.terms.values())
-        self.subspace = Subspace(view(name).by_direction) if shared else None
+        self.subspace = Subspace(view(name).by_direction, recipe.rank) if shared else None
 
-    def fit(self, boxes: Boxes, class_count: int, seed: int) -> Familiar:
-        """The labels of `boxes` are classes below `class_count`. Returns what the terms were fitted on."""
+    def fit(self, boxes: Boxes, stand_ins: Boxes, setting: Setting, widths: Sequence[int] = ()) -> Familiar:
+        """Returns what the terms were fitted on."""
         spread: Any = None
         if self.subspace is not None:
-            if len(boxes) > _MAX_ROWS:
-                boxes = boxes[torch.from_numpy(even_sample(boxes.labels.numpy(), _MAX_ROWS, seed))]
-            spread = self.subspace.fit(boxes.views[self.name], boxes.labels, class_count)
-        familiar = Familiar(boxes, self.read(boxes.views[self.name], boxes.labels), spread, seed)
+            spread = self.subspace.fit(boxes.views[self.name], setting.classes[boxes.labels], setting.class_count)
+        good, bad = (
+            self.read(each.views[self.name], each.labels, setting.classes[each.labels]) for each in (boxes, stand_ins)
+        )
+        whole = [good.inside.shape[1]]
+        familiar = Familiar(boxes, good, spread, setting, bad, widths if widths and spread is None else whole)
         for term in self.terms.values():
             term.fit(familiar)
         return familiar
 
-    def read(self, values: Tensor, classes: Tensor) -> Reading:
-        return Reading(values, classes, *((values, values) if self.subspace is None else self.subspace(values)))
+    def read(self, values: Tensor, labels: Tensor, classes: Tensor) -> Reading:
+        return Reading(values, labels, classes, *((values, values) if self.subspace is None else self.subspace(values)))
 
-    def forward(self, values: Tensor, classes: Tensor) -> list[Tensor]:
+    def forward(self, reading: Reading) -> list[Tensor]:
         """One (N,) tensor a term."""
-        reading = self.read(values, classes)
         return [term(reading) for term in self.terms.values()]

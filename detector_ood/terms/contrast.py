@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from detector_ood.terms.parts.term import Familiar, Reading, Term, squares
+from detector_ood.terms.parts.term import Familiar, Reading, Setting, Term, squares
 
 
 class Contrast(Term):
@@ -20,8 +20,8 @@ class Contrast(Term):
     lengths: Tensor
 
     @classmethod
-    def substitute(cls, name: str, box_count: int, class_count: int) -> str | None:
-        return name if class_count > 1 else None
+    def serving(cls, name: str, view: str, setting: Setting) -> dict[str, float]:
+        return {name: 1} if setting.class_count > 1 else {}
 
     def fit(self, familiar: Familiar) -> None:
         means, shares, variances, _ = familiar.spread
@@ -35,6 +35,6 @@ class Contrast(Term):
         self.cache(pulls=2 * pulls, lengths=(pulls * self.means).sum(1))
 
     def forward(self, reading: Reading) -> Tensor:
-        _, classes, inside, _ = reading
+        classes, inside = reading.classes, reading.inside
         gain = (inside * self.pulls.index_select(0, classes)).sum(1) - self.lengths.index_select(0, classes)
         return (gain - squares(linear(inside, self.between))).asinh()

@@ -10,10 +10,14 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from detector_ood.terms.parts.prototypes import PrototypeTerm
-from detector_ood.terms.parts.term import Reading, squares
+from detector_ood.terms.parts.term import Reading, Setting, squares
 
 
 class Direction(PrototypeTerm):
+    @classmethod
+    def serving(cls, name: str, view: str, setting: Setting) -> dict[str, float]:
+        return {name if setting.class_count > 1 else "neighbour": 1}  # one class lies all around its own mean
+
     def weights_and_bias(self, prototypes: Tensor) -> tuple[Tensor, Tensor]:
         return normalize(prototypes), torch.zeros(len(prototypes))
 

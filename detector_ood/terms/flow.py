@@ -14,7 +14,7 @@ import math
 from torch import Tensor
 
 from detector_ood.terms.parts.flow_term import FlowTerm
-from detector_ood.terms.parts.term import Familiar, Reading, squares
+from detector_ood.terms.parts.term import Familiar, Reading, Setting, squares
 
 _MIN_BOXES = 500  # with fewer, too few are held out to tell when a flow overfits
 
@@ -26,12 +26,12 @@ class SubspaceFlow(FlowTerm):
     off_scale: Tensor
 
     @classmethod
-    def substitute(cls, name: str, box_count: int, class_count: int) -> str | None:
-        return name if box_count >= _MIN_BOXES else "gaussian"
+    def serving(cls, name: str, view: str, setting: Setting) -> dict[str, float]:
+        return {name if setting.box_count >= _MIN_BOXES else "gaussian": 1}
 
     def fit(self, familiar: Familiar) -> None:
-        (_, classes, inside, _), (means, _, variances, _) = familiar.reading, familiar.spread
-        whitened = (inside - means[classes]) * variances[:-1].rsqrt()
+        reading, (means, _, variances, _) = familiar.reading, familiar.spread
+        whitened = (reading.inside - means[reading.classes]) * variances[:-1].rsqrt()
         self.fit_flow(whitened[:, -self.recipe.subspace :], familiar, means=means, variances=variances)
 
     def prepare(self) -> None:

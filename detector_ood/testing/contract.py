@@ -8,6 +8,7 @@ from typing import Any
 
 import pytest
 import torch
+from msgspec.structs import replace
 from PIL.Image import Image
 from torch import Tensor
 
@@ -35,7 +36,9 @@ def head_like(views: Mapping[str, Tensor]) -> OODHead:
     rows = torch.arange(48) % len(views["logits"])
     noisy = {name: view[rows] * (1 + 0.3 * torch.randn(48, view.shape[1])) for name, view in views.items()}
     recipe = Recipe(terms={name: {"gaussian": 1} for name in evidence(views)})
-    return OODHead.fit(noisy, torch.arange(48) % 2, torch.arange(48) // 24, recipe)
+    head = OODHead.fit(noisy, torch.arange(48) % 2, torch.arange(48) // 24, recipe)
+    head.info = replace(head.info, min_confidence=0.06)  # random weights give weak boxes
+    return head
 
 
 def assert_same_predictions(wrapped: Predictions, bare: Predictions) -> None:
@@ -50,6 +53,7 @@ def assert_same_predictions(wrapped: Predictions, bare: Predictions) -> None:
         assert ours["ood_log_likelihood"].isfinite().all()
         assert ours["ood_log_likelihood"].dtype == torch.float32
         assert torch.equal(ours["is_ood"], ours["ood_p_value"] <= 0.05)
+        assert (ours["ood_p_value"][theirs["scores"] > 0.21] < 1).all()
 
 
 class Contract:
@@ -77,7 +81,8 @@ class Contract:
             assert_same_predictions(output, case.predict(model, images))
             assert all(len(each["scores"]) for each in output)
             found, views = detect(case.adapter(model), images)
-            expected = head(views, torch.cat([each.labels for each in found])).log_likelihood
+            labels, scores = (torch.cat([getattr(each, name) for each in found]) for name in ("labels", "scores"))
+            expected = head(views, labels).log_likelihood * (scores >= head.info.min_confidence)
             torch.testing.assert_close(
                 torch.cat([each["ood_log_likelihood"] for each in output]), expected, rtol=1e-4, atol=1e-4
             )

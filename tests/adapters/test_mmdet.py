@@ -124,7 +124,9 @@ def test_runner_reports_open_set_figures_beside_an_unchanged_map(project):
     assert {key: scored[key] for key in bare} == bare
     expected = evaluate(extract(load(project, "base.py"), project / "test.json"), project / "flow.safetensors")
     assert scored["ood/unknown_boxes"] == expected.counts["unknown"] > 0
-    assert scored["ood/auroc"] == pytest.approx(expected["flow"]["auroc"])
+    figures = {f"ood/{name}": figure.mean for name, figure in expected["flow"].figures.items()}
+    assert {"ood/unknown_flagged", "ood/a_ose", "ood/wilderness_impact", "ood/objects_flagged"} < figures.keys()
+    assert {name: scored[name] for name in figures} == pytest.approx(figures)
 
 
 def test_a_data_loader_gives_the_fit_that_its_file_does(project):

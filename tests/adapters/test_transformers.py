@@ -1,5 +1,6 @@
 import pytest
 import torch
+from msgspec.structs import replace
 from torchvision.ops import box_convert
 
 from detector_ood import OODError, wrap_with_ood
@@ -105,6 +106,16 @@ def test_the_encoder_sees_the_photo_again(case):
     [found] = adapter.detect([IMAGES[0].point(lambda _: 51)], [], 0)
     torch.testing.assert_close(found.picture(), torch.full_like(found.picture(), 0.2))
     assert views_of([found], ["logits"])["logits"].shape == (12, 4)
+
+
+def test_queries_weaker_than_the_fit_are_not_judged(case):
+    model = case.build()
+    head, [bare] = head_like(detect(model, IMAGES)[1]), case.predict(model, IMAGES[:1])
+    head.info = replace(head.info, min_confidence=bare["scores"].median().item())
+    [output], weak = case.predict(wrap_with_ood(model, head, 0.9), IMAGES[:1]), bare["scores"] < bare["scores"].median()
+    assert torch.equal(output["ood_p_value"] == 1, weak)
+    assert output["is_ood"][~weak].any()
+    assert not output["is_ood"][weak].any()
 
 
 def test_a_tuple_output_gains_three_items(case):

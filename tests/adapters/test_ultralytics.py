@@ -1,5 +1,6 @@
 import copy
 
+import numpy as np
 import pytest
 import torch
 from PIL import ImageOps
@@ -11,7 +12,7 @@ from detector_ood.core.fingerprint import difference, fingerprint
 from detector_ood.core.scores import FIELDS
 from detector_ood.testing.case import IMAGES, Case
 from detector_ood.testing.contract import Contract, detect, head_like
-from tests.support import framework
+from tests.support import framework, plain_support
 
 ultralytics = framework("ultralytics")
 
@@ -98,6 +99,18 @@ def test_fields_follow_the_results_through_indexing_and_conversion(wrapped):
     assert result.plot().shape == (128, 160, 3)
 
 
+def test_names_follow_the_results_too(wrapped):
+    [result] = wrapped(IMAGES[0], verbose=False)
+    result.ood_looks_like = np.array([f"thing {row}" for row in range(len(result))])
+    assert result[torch.arange(len(result)) % 9 == 1].cpu().ood_looks_like.tolist() == [
+        "thing 1",
+        "thing 10",
+        "thing 19",
+    ]
+    assert result[2].numpy().ood_looks_like.tolist() == ["thing 2"]
+    assert result[1:3].ood_looks_like.tolist() == ["thing 1", "thing 2"]
+
+
 def test_post_processing_that_relabels_is_refused(wrapped, monkeypatch):
     predictor = ultralytics.models.yolo.detect.DetectionPredictor
     construct = predictor.construct_result
@@ -109,6 +122,20 @@ def test_post_processing_that_relabels_is_refused(wrapped, monkeypatch):
     monkeypatch.setattr(predictor, "construct_result", relabelling)
     with pytest.raises(OODError, match="labels are not its logits' columns"):
         wrapped(IMAGES[0], verbose=False)
+
+
+@pytest.mark.parametrize("name", ["yolo11n", "yolo11n-seg"])
+def test_support_sums_the_confidence_of_the_overlapping_candidates(name):
+    model, seen = Ultralytics(name).build(), []
+
+    def keep(layer, args, output):
+        seen.append(torch.utils._pytree.tree_leaves(output)[0][0].T.clone())
+
+    model.model.model[-1].register_forward_hook(keep)
+    [found], views = detect(model, IMAGES[:1])
+    expected = plain_support(found, ultralytics.utils.ops.xywh2xyxy(seen[-1][:, :4]), seen[-1][:, 4:84])
+    assert expected.std() > 0
+    torch.testing.assert_close(views["support"][:, 0], expected)
 
 
 def test_letterboxing_is_accounted_for(model):

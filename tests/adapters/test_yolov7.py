@@ -10,7 +10,7 @@ from detector_ood.capture.adapter import adapter_for
 from detector_ood.core.fingerprint import difference, fingerprint
 from detector_ood.testing.case import IMAGES, Case
 from detector_ood.testing.contract import Contract, detect, head_like
-from tests.support import framework
+from tests.support import framework, plain_support
 
 yolo, general, datasets = map(framework, ("models.yolo", "utils.general", "utils.datasets"))
 
@@ -129,6 +129,14 @@ def test_the_usual_line_keeps_working_and_any_nms_setting_is_followed(model, wra
         assert same.any()
         rows, others = same.nonzero().T
         torch.testing.assert_close(scores.log_likelihood[rows], all_scores.log_likelihood[others], rtol=1e-4, atol=1e-4)
+
+
+@torch.no_grad()
+def test_support_sums_the_confidence_of_the_overlapping_candidates(model):
+    [found], views = detect(model, IMAGES[:1])
+    rows = model(CASE.pixels(model, IMAGES[:1]))[0][0]
+    expected = plain_support(found, general.xywh2xyxy(rows[:, :4]), rows[:, 5:] * rows[:, 4:5])
+    torch.testing.assert_close(views["support"][:, 0], expected)
 
 
 def test_an_nms_that_relabels_is_refused(model, wrapped):

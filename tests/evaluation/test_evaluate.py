@@ -9,10 +9,11 @@ from sklearn.covariance import EmpiricalCovariance
 from sklearn.metrics import roc_auc_score
 from sklearn.neighbors import NearestNeighbors
 
-from detector_ood import OODError, evaluate, extract, fit_ood
+from detector_ood import OODError, evaluate, extract, fit_ood, load_dataset
 from detector_ood.core.recipe import VARIANTS
 from detector_ood.evaluation import baselines
 from detector_ood.evaluation.ensemble import mean_probabilities
+from detector_ood.evaluation.open_set import Outcomes
 from detector_ood.evaluation.summary import Run, summarise
 from detector_ood.records.matching import Outcome
 from tests.support import CLASSES, framework, quick, toy_detector
@@ -33,6 +34,7 @@ def test_baselines_agree_with_pytorch_ood(splits):
     logits = test.views["logits"]
     for ours, theirs in [
         (baselines.entropy, oracle.Entropy.score(logits)),
+        (lambda *records: special.expit(baselines.class_softmax(*records)), oracle.MaxSoftmax.score(logits[:, 1:])),
         (baselines.max_logit, oracle.MaxLogit.score(logits[:, 1:])),
         (baselines.energy, oracle.EnergyBased.score(logits[:, 1:])),
     ]:
@@ -80,7 +82,7 @@ def test_all_methods_in_one_table(splits, head):
         test, head, train=train, methods=["all"], ensemble=[test], seeds=2, variant_recipe=quick("paper"), resamples=30
     )
     assert list(result.methods)[-8:] == [*VARIANTS, "default"]
-    assert len(result.methods) == 19
+    assert len(result.methods) == 21
     assert result["ensemble_entropy"]["auroc"] == pytest.approx(result["entropy"]["auroc"], abs=0.02)
     assert result["crsb_ib"].figures["auroc"].spread > 0
     counted = test[np.isin(test.outcome, (Outcome.CORRECT, Outcome.UNKNOWN))]
@@ -95,9 +97,33 @@ def test_all_methods_in_one_table(splits, head):
 def test_intervals_resample_images_not_boxes(splits):
     test = splits[2][np.isin(splits[2].outcome, (Outcome.CORRECT, Outcome.UNKNOWN))]
     repeated = np.tile(np.arange(len(test)), 10)
-    once, tenfold = (summarise([Run(each.scores)], each, 200).figures["auroc"] for each in (test, test[repeated]))
+    once, tenfold = (
+        summarise([Run(each.scores)], Outcomes.of(each), CLASSES, 200).figures["auroc"]
+        for each in (test, test[repeated])
+    )
     assert once.interval[0] < once.mean < once.interval[1]
     assert tenfold.interval == pytest.approx(once.interval)
+
+
+def test_the_scene_alone_gives_away_unknowns_that_have_photos_of_their_own(splits, head):
+    """The toy data's unknowns lie in striped photos, and no photo has both kinds."""
+    for train in (splits[0], None):
+        result = evaluate(splits[2], head, train=train, resamples=0)
+        assert list(result.methods) == ["flow", "softmax", "class_softmax", "scene"]
+        assert result["scene"]["auroc"] > 0.9
+        assert "within_photo_auroc" not in result["scene"].figures
+        assert len(np.unique(result.runs["scene"].scores)) <= len(splits[2].image_ids)
+    assert str(result).startswith("What you get at a false-alarm rate of 0.05")
+
+
+def test_objects_are_counted_whether_boxed_or_not(splits, head, toy_data):
+    labelled = sum(each.class_names.count("newt") for each in load_dataset(toy_data, "test"))
+    test = splits[2][splits[2].image != 1]  # as if nothing had been found in one photo
+    lost = load_dataset(toy_data, "test")[1].class_names.count("newt")
+    full, part = (evaluate(each, head, resamples=0)["flow"]["objects_boxed"] * labelled for each in (splits[2], test))
+    assert lost > 0
+    assert 0 < full - part <= lost + 1e-6
+    assert full == pytest.approx(round(full))
 
 
 def test_two_separate_data_sets(splits, head):

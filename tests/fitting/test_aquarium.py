@@ -15,8 +15,8 @@ def test_default_beats_the_logits_at_a_false_alarm_rate_that_holds(aquarium):
     )
     assert val.counts()["correct"] == pytest.approx(376, abs=2)
     val, aurocs = val[val.outcome == Outcome.CORRECT], {}
-    for recipe, limit in (("paper", 0.11), ("default", 0.09)):  # the detector was trained on these images
+    for recipe in ("paper", "default"):
         head = fit_ood(train, recipe=recipe)
-        assert 0.01 < head(val.views, torch.from_numpy(val.labels)).is_ood.float().mean() < limit
+        assert 0.01 < head(val.views, torch.from_numpy(val.labels)).is_ood.float().mean() < 0.09
         aurocs[recipe] = evaluate(test, head, resamples=0)["flow"]["auroc"]
     assert aurocs["default"] > max(aurocs["paper"] + 0.1, 0.8)

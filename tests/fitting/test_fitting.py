@@ -51,7 +51,6 @@ def test_a_constant_column_and_a_constant_view_do_no_harm(recipe):
 @pytest.mark.parametrize("classes", [1, 3])
 def test_twenty_boxes_a_class_are_enough(classes):
     head = OODHead.fit(*blobs(20 * classes, classes))
-    assert "flow" not in head.score.sum.terms["backbone"]
     assert auroc(head, blobs(200, classes, seed=1), blobs(200, classes, seed=2, shift=2)) > 0.95
     assert head(*blobs(2000, classes, seed=1)).is_ood.float().mean() < 0.12
 
@@ -116,7 +115,9 @@ def test_left_out_classes_favour_the_view_that_tells_classes_apart():
     views, labels = blobs(400, classes=4)
     views["mid"] = torch.randn_like(views["mid"])
     views["backbone"] += 3 * torch.randn_like(views["backbone"])
-    fixed, learnt = (OODHead.fit(views, labels, recipe=quick("default", *each)) for each in (["learn="], []))
+    fixed, learnt = (
+        OODHead.fit(views, labels, recipe=quick("default", *each)) for each in ([], ["learn=backbone,mid"])
+    )
     assert learnt.score.sum.view_weights["backbone"] > 1.2 * fixed.score.sum.view_weights["backbone"]
     assert learnt.score.sum.view_weights["logits"] == pytest.approx(fixed.score.sum.view_weights["logits"])
 
@@ -163,13 +164,6 @@ class TestWithADetector:
         head = fit_ood(detector, tmp_path / "photos", class_names=CLASSES)
         assert "no labels" in caplog.text
         assert evaluate(extract(detector, toy_data, split="test", class_names=CLASSES), head)["flow"]["auroc"] > 0.8
-
-    def test_augmented_copies_do_not_vouch_for_each_other(self, detector, toy_data):
-        train, val = (extract(detector, toy_data, split=split, class_names=CLASSES) for split in ("train", "val"))
-        paths = [[f"{path}.rf.{copy}.jpg" for path in train.image_paths] for copy in range(3)]
-        first, *others = (replace(train, image_ids=train.image_ids + n, image_paths=paths[n]) for n in range(3))
-        head, val = fit_ood(first.join(others[0]).join(others[1]), recipe=quick("default")), val[val.outcome == 0]
-        assert head(val.views, val.labels).is_ood.float().mean() < 0.15
 
     def test_unknowns_may_be_a_list_of_photos_or_data_without_a_known_class(self, detector, toy_data):
         strange = load_dataset(toy_data, "test")[1:2]

@@ -6,9 +6,13 @@ import sys
 import numpy as np
 import pytest
 import torch
+from torchvision.ops import box_iou
 
 from detector_ood import OODError, Records, extract, load_dataset
-from detector_ood.records.store import COLUMNS
+from detector_ood.capture.adapter import adapter_for
+from detector_ood.data import read_image
+from detector_ood.data.alterations import altered
+from detector_ood.records.store import COLUMNS, RecordStore
 from tests.support import CLASSES, toy_detector
 
 
@@ -16,6 +20,7 @@ def assert_same(records, others):
     for name in (*COLUMNS, "image_ids"):
         np.testing.assert_allclose(getattr(records, name), getattr(others, name), atol=1e-3)
     torch.testing.assert_close(records.views, others.views, atol=1e-3, rtol=1e-3)
+    torch.testing.assert_close(records.twin_views, others.twin_views, atol=1e-3, rtol=1e-3)
     assert records.image_paths == others.image_paths
 
 
@@ -44,7 +49,28 @@ def test_resuming_redoes_only_what_is_missing(whole, folder, toy_data, detector)
     calls = []
     detector.register_forward_hook(lambda *_: calls.append(1))
     assert_same(extract(detector, toy_data, folder, class_names=CLASSES), whole[1])
-    assert len(calls) == 118 - 64
+    assert len(calls) == 118 - 64 + len(np.unique(whole[1].image[(whole[1].outcome == 0) & (whole[1].image >= 64)]))
+
+
+def test_a_twin_is_its_box_in_an_altered_copy_through_any_selection(whole, toy_data, detector):
+    folder, records = whole
+    row = np.flatnonzero((records.twin >= 0) & (records.image > 64))[0]
+    with torch.no_grad():
+        [again] = adapter_for(detector).detect(
+            [altered(read_image(records.image_paths[records.image[row]]), int(records.image[row]))], [], 0
+        )
+    overlap = box_iou(torch.from_numpy(records.boxes[row, None]), again.boxes)[0] * (
+        again.labels == records.labels[row]
+    )
+    keep = np.arange(len(records)) % 3 == row % 3
+    for chosen, at in (
+        (records, row),
+        (records[keep], row // 3),
+        (Records.read(RecordStore.open(folder), keep=keep), row // 3),
+        (records[:5].join(records), row + 5),
+    ):
+        assert torch.equal(chosen.twin_views["logits"][chosen.twin[at]], again.rows["logits"][overlap.argmax()])
+    assert not len(extract(detector, toy_data, split="test", class_names=CLASSES).twin_views["logits"])
 
 
 def test_a_folder_is_never_mixed(folder, toy_data, detector):

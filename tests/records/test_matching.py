@@ -42,7 +42,7 @@ def test_what_a_cat_detection_lies_on(objects, outcome, truth):
         Path(), np.array([each[1] for each in objects], float).reshape(-1, 4), [each[0] for each in objects], *flags
     )
     matcher = Matcher(["dog", "cat"], ["newt", "cat", "dog"])
-    [found], [index] = matcher(np.array([BOX], float), np.array([1]), sample)
+    [found], [index], _ = matcher(np.array([BOX], float), np.array([1]), sample)
     assert (found, [*matcher.truth_names, None][index]) == (outcome, truth)
 
 

@@ -13,6 +13,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from detector_ood import OODError, OODHead
+from detector_ood.core.recipe import Recipe
 from tests.support import blobs, quick
 
 RECIPES = {"paper": quick("paper"), "default": quick("default"), "spline": quick("paper", "flow.architecture=nsf")}
@@ -136,7 +137,7 @@ def test_calibrating_restores_the_rate_at_a_new_site_without_refitting(head, tmp
 
 
 def test_shares_name_the_view_that_is_strange():
-    head = OODHead.fit(*blobs(300))
+    head = OODHead.fit(*blobs(300), recipe=Recipe(terms={name: {"gaussian": 1} for name in blobs(0)[0]}))
     for name in ("logits", "backbone", "mid"):
         views, labels = blobs(30, seed=8)
         views[name] = 5 * torch.randn_like(views[name])

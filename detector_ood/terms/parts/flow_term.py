@@ -18,11 +18,11 @@ class FlowTerm(Term):
 
     def fit_flow(self, points: Tensor, familiar: Familiar, **tensors: Tensor) -> None:
         """Fit on one point a familiar box, stopping early by a seventh of their images, and keep `tensors` too."""
-        held = folds_by_image(familiar.boxes, 7, familiar.seed) == 0
+        held = folds_by_image(familiar.boxes, 7, familiar.setting.seed) == 0
         present, labels = familiar.reading.classes.unique(return_inverse=True)
         train, check, recipe = (points[~held], labels[~held]), (points[held], labels[held]), self.recipe
         title = f"Fitting {self.view}"
-        self.flow = fit_flow(train, check, len(present), recipe.flow, recipe.training, familiar.seed, title)
+        self.flow = fit_flow(train, check, len(present), recipe.flow, recipe.training, familiar.setting.seed, title)
         self.keep(flow_shape=torch.tensor([self.flow.size, self.flow.classes]), **tensors)
 
     def prepare(self) -> None:

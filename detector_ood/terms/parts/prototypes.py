@@ -33,8 +33,8 @@ class PrototypeTerm(Term):
         raise NotImplementedError
 
     def fit(self, familiar: Familiar) -> None:
-        _, classes, inside, _ = familiar.reading
-        chosen = torch.from_numpy(even_sample(classes.numpy(), MAX_PROTOTYPES, familiar.seed))
+        classes, inside = familiar.reading.classes, familiar.reading.inside
+        chosen = torch.from_numpy(even_sample(classes.numpy(), MAX_PROTOTYPES, familiar.setting.seed))
         self.keep(
             prototypes=inside[chosen].half() if view(self.view).by_direction else inside[chosen],
             owners=classes[chosen],

@@ -7,20 +7,19 @@ from torch.nn.functional import linear
 from detector_ood.core.fitted import Fitted
 from detector_ood.terms.parts.term import Spread, squares
 
-RANK = 256
 _SOFTNESS = 2.0
 
 
 class Subspace(Fitted):
-    """At most `RANK` axes, uncorrelated within a class and in rising order of variance."""
+    """At most `rank` axes, uncorrelated within a class and in rising order of variance."""
 
     centre: Tensor  # (D,)
     axes: Tensor  # (R, D)
     exact_axes: Tensor
 
-    def __init__(self, by_direction: bool) -> None:
+    def __init__(self, by_direction: bool, rank: int) -> None:
         super().__init__()
-        self.by_direction = by_direction
+        self.by_direction, self.rank = by_direction, rank
 
     def scaled(self, x: Tensor) -> Tensor:
         return x * (squares(x) + 1e-12).rsqrt()[:, None] if self.by_direction else x
@@ -33,12 +32,14 @@ class Subspace(Fitted):
         means = torch.zeros(class_count + 1, size).index_add_(0, classes, x) / counts.clamp(min=1)[:, None]
         residuals = x - means[classes]
 
-        leading = _leading_directions(x)
+        leading = _leading_directions(x, self.rank)
         inside, total_variance = (residuals @ leading).double(), squares(residuals).double().mean()
         variances, turn = torch.linalg.eigh(inside.T @ inside / len(x))
-        self.keep(centre=centre, axes=(leading @ turn.float()).T.to(torch.float16 if size > RANK else torch.float32))
+        self.keep(
+            centre=centre, axes=(leading @ turn.float()).T.to(torch.float16 if size > self.rank else torch.float32)
+        )
 
-        off_subspace = (total_variance - variances.sum()) / max(size - RANK, 1)
+        off_subspace = (total_variance - variances.sum()) / max(size - self.rank, 1)
         variances = torch.cat([variances, off_subspace[None]]).clamp(min=0).float()
         mean_variance, shrinkage = max(float(total_variance) / size, 1e-10), _shrinkage(residuals)
         return Spread(
@@ -68,11 +69,11 @@ def _shrinkage(residuals: Tensor) -> float:
     return float((noise / (total - lengths.mean() ** 2 / size)).nan_to_num(1).clamp(1e-4, 1))
 
 
-def _leading_directions(x: Tensor) -> Tensor:
+def _leading_directions(x: Tensor, rank: int) -> Tensor:
     """(D, R) orthonormal columns that about span the R leading principal axes. What they miss counts as residual."""
-    if x.shape[1] <= RANK:
+    if x.shape[1] <= rank:
         return torch.eye(x.shape[1])
-    basis = torch.randn(x.shape[1], RANK, generator=torch.Generator().manual_seed(0))
+    basis = torch.randn(x.shape[1], rank, generator=torch.Generator().manual_seed(0))
     for _ in range(5):
         basis = torch.linalg.qr(x.T @ (x @ basis)).Q
     return basis
