@@ -109,7 +109,9 @@ class TransformersAdapter(Adapter):
             own = boxes[index] * torch.stack([torch.as_tensor(side) for side in size * 2]).to(boxes)
             rows = {"logits": logits[index]} | ({} if features is None else {"head": features[index].detach()})
             if "support" in views:
-                rows["support"] = support(boxes[index], labels[index], boxes[index], probabilities[index].T)
+                rows["support"] = support(
+                    boxes[index], labels[index], output.pred_boxes[index].T, probabilities[index].T
+                )
             columns = boxes[index], scores[index], labels[index], rows, capture.maps(index)
             picture = partial(self._picture, pixels)
             found.append(

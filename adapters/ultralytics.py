@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from PIL.Image import Image
 from torch import Tensor
-from torchvision.ops import box_convert
 from ultralytics.engine.model import Model
 from ultralytics.engine.results import Results
+from ultralytics.models.yolo.detect import DetectionPredictor
 
-from detector_ood.capture import Adapter, Capture, Detections
+from detector_ood.capture import Adapter, Capture, Detections, Tap
 from detector_ood.capture.support import support
 from detector_ood.capture.wrapped import Scorer
 from detector_ood.core.detections import scaled
@@ -21,6 +21,7 @@ from detector_ood.core.errors import OODError
 from detector_ood.core.scores import FIELDS, LOOKS_LIKE, Scores
 from detector_ood_adapters.yolo_layers import feature_taps
 
+_RESCALE_ONLY = DetectionPredictor.construct_result
 OnBatch = Callable[[list[Results], list[Detections]], list[Results]]
 
 
@@ -68,6 +69,15 @@ class _CapturingPredictor:
     args: Any
     model: Any
 
+    @cached_property
+    def _listened(self) -> tuple[list[Any], list[tuple[str, Tap]]]:
+        network = self.model.model
+        return _classifiers(network.model[-1]), feature_taps(network, network.model[-1].f)
+
+    def setup_model(self, *args: Any, **kwargs: Any) -> None:
+        vars(self).pop("_listened", None)
+        super().setup_model(*args, **kwargs)  # type: ignore[misc]
+
     def inference(self, pixels: Tensor, *args: Any, **kwargs: Any) -> Any:
         network = self.model.model
         last_layer = network.model[-1]
@@ -76,22 +86,31 @@ class _CapturingPredictor:
                 "Test-time augmentation (`augment`), `compile` and switching NMS on or off are not supported. "
                 "To predict without NMS, set `model.overrides['nms'] = False` before fitting and wrapping."
             )
-        self._capture = Capture(
-            _classifiers(last_layer), last_layer.nc, feature_taps(network, last_layer.f), self.ood_views
-        )
+        self._capture = Capture(self._listened[0], last_layer.nc, self._listened[1], self.ood_views)
         with self._capture.recording():
             return super().inference(pixels, *args, **kwargs)  # type: ignore[misc]
 
+    def construct_result(self, kept: Tensor, *args: Any, **kwargs: Any) -> Results:
+        """The stock step only rescales corners, in place. Watching its many small writes would be most of the cost."""
+        construct = super().construct_result  # type: ignore[misc]
+        if construct.__func__ is not _RESCALE_ONLY:
+            return construct(kept, *args, **kwargs)
+        with self._capture.trace.paused():
+            result = construct(kept, *args, **kwargs)
+        result.boxes.data = kept[:, :6]  # the same view, now followed
+        return result
+
     def postprocess(self, predictions: Any, pixels: Tensor, *args: Any, **kwargs: Any) -> list[Results]:
-        capture = vars(self).pop("_capture")
+        capture = self._capture
         raw = predictions
         while isinstance(raw, tuple | list):  # it comes with the feature maps, or with the masks' prototypes
             raw = raw[0]
         # NMS turns these into corners in place.
-        candidates = box_convert(raw[:, :4].mT, "cxcywh", "xyxy") if "support" in self.ood_views else None
+        candidates = raw[:, :4].clone() if "support" in self.ood_views else None
         with capture.trace:
             results = super().postprocess(predictions, pixels, *args, **kwargs)  # type: ignore[misc]
             confidences = [result.boxes.conf for result in results]
+        del self._capture
         height, width = pixels.shape[-2:]
         stretched = hasattr(self.model.model.model[-1], "dec_score_head")  # RT-DETR does not letterbox
         found = []

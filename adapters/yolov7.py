@@ -12,7 +12,6 @@ import torch
 from PIL.Image import Image
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
-from torchvision.ops import box_convert
 
 from detector_ood.capture import Adapter, Capture, Detections
 from detector_ood.capture.adapter import check_pixel_range
@@ -131,7 +130,7 @@ class YOLOv7Adapter(Adapter):
 def _support(kept: Tensor, candidates: Tensor) -> Tensor:
     objectness, classes = candidates[:, 4:5], candidates[:, 5:]
     confidences = objectness * classes if classes.shape[1] > 1 else objectness  # a lone class's logit is not trained
-    return support(kept[:, :4], kept[:, 5].long(), box_convert(candidates[:, :4], "cxcywh", "xyxy"), confidences.T)
+    return support(kept[:, :4], kept[:, 5].long(), candidates[:, :4].T, confidences.T)
 
 
 def _rows(candidates: np.ndarray, raw: Sequence[Tensor], levels: Sequence[Tensor] | None) -> dict[str, Tensor]:

@@ -4,13 +4,13 @@ from collections.abc import Callable
 from functools import cache, partial
 from typing import Any, NamedTuple
 
+from benchmarks.detectors.detr import DETR, quick_detr
 from benchmarks.places import AQUARIUM, RUNS, SHARED
 from detector_ood import load_dataset
 from detector_ood.capture.hub import from_hub
 from detector_ood.cli.detectors import load_detector
 from detector_ood.data import Dataset
 
-DETR = "facebook/detr-resnet-50"
 Detector = tuple[Any, Any]  # with its class names, where it carries none
 
 
@@ -25,7 +25,7 @@ def detr() -> Detector:
 
     processor = from_hub("AutoImageProcessor", DETR)
     processor.size = {"shortest_edge": 480, "longest_edge": 640}
-    return TransformersAdapter(from_hub("AutoModelForObjectDetection", DETR), processor), None
+    return TransformersAdapter(quick_detr(), processor), None
 
 
 @cache

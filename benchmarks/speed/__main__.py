@@ -10,7 +10,7 @@ from benchmarks.speed import detectors, head, scale
 ALL = {
     each.__name__: each
     for each in (
-        head.scoring, head.fitting, detectors.wrapped, detectors.extraction, detectors.encoder, detectors.memory,
+        head.scoring, head.fitting, detectors.wrapped, detectors.extraction, detectors.second_network, detectors.memory,
         scale.startup, scale.evaluation, scale.large_fit, scale.large_annotations,
     )
 }  # fmt: skip

@@ -9,34 +9,41 @@ from typing import Any
 
 import psutil
 import torch
-from torch import Tensor
 from torchvision.models import detection
 from torchvision.transforms.functional import to_tensor
 
 from benchmarks.places import AQUARIUM, RUNS, SHARED
 from benchmarks.speed.timing import compare
-from detector_ood import OODHead, Records, evaluate, extract, fit_ood, load_dataset, wrap_with_ood
+from benchmarks.suite import from_file, shared_data
+from detector_ood import OODHead, extract, fit_ood, load_dataset, wrap_with_ood
+from detector_ood.api.extraction import describe
+from detector_ood.api.scorer import HeadScorer
 from detector_ood.capture.adapter import adapter_for
 from detector_ood.capture.encoder import Encoder
 from detector_ood.capture.hub import from_hub
 from detector_ood.capture.views import views_of
 from detector_ood.cli.detectors import load_detector
+from detector_ood.core.inputs import checked_boxes
 from detector_ood.core.recipe import load_recipe
 from detector_ood.data import read_image
+from detector_ood.fitting.fit import Material, fit_checkpoint
 from tests.adapters.test_torchvision import Torchvision
 from tests.support import blobs, toy_detector
 
 PHOTOS = [read_image(each.image_path).resize((640, 480)) for each in load_dataset(SHARED / "data/coco")[:8]]
+PIXELS = torch.stack(list(map(to_tensor, PHOTOS)))
 AQUARIUM_DETECTOR = f"{SHARED}/detectors/aquarium_frcnn.py:build"
 Call = Callable[[Any, int], Any]  # runs a model, bare or wrapped, on that many photos
 
 
 def full_size_head(model: Any) -> OODHead:
-    """Recipe `default` with a full bank of prototypes. The values do not matter for the time."""
-    adapter, recipe = adapter_for(model), load_recipe("default", ["training.steps=1", "learn="])
-    found = adapter.detect(PHOTOS[:1], recipe.views, 0.25)
-    sizes = {name: view.shape[1] for name, view in views_of(found, recipe.views).items()}
-    return OODHead.fit(*blobs(5200, adapter.label_count, sizes), recipe=recipe)
+    """Recipe `default` with every term and a full bank of prototypes. The values do not matter for the time."""
+    adapter, recipe = adapter_for(model), load_recipe("default", ["training.steps=1"])
+    names = [name for name in recipe.views if name in adapter.all_views]
+    sizes = {name: view.shape[1] for name, view in views_of(adapter.detect(PHOTOS[:1], names, 0.25), names).items()}
+    good, bad = (checked_boxes(*blobs(count, adapter.label_count, sizes, count)) for count in (5200, 200))
+    labels = list(map(str, range(adapter.label_count)))
+    return OODHead(fit_checkpoint(Material(good, labels, bad, detector=describe(adapter, labels)), recipe, seed=0))
 
 
 def _torchvision(name: str) -> tuple[Any, Call]:
@@ -56,25 +63,26 @@ def _detr() -> tuple[Any, Call]:
 
 
 def _yolov7() -> tuple[Any, Call]:
-    from tests.adapters.test_yolov7 import YOLOv7, general, yolo
+    from tests.adapters.test_yolov7 import YOLOv7, yolo
 
-    model, pixels = (
-        yolo.Model(str(files("cfg") / "deploy/yolov7.yaml")).eval(),
-        torch.stack(list(map(to_tensor, PHOTOS))),
-    )
-    YOLOv7("").enliven(model, lambda: model(pixels[:1]))
+    model = yolo.Model(str(files("cfg") / "deploy/yolov7.yaml")).eval()
+    YOLOv7("").enliven(model, lambda: model(PIXELS[:1]))
     for layer in model.model[-1].m:
         layer.bias.view(3, -1)[:, 4] -= 5
+    return model.fuse(), _with_nms
 
-    def call(model: Any, count: int) -> Any:
-        nms = (
-            partial(model.run_nms, general.non_max_suppression)
-            if hasattr(model, "run_nms")
-            else general.non_max_suppression
-        )
-        return nms(model(pixels[:count])[0])
 
-    return model.fuse(), call
+def _yolov5n() -> tuple[Any, Call]:
+    return from_file("coco_yolov5n")[0], _with_nms
+
+
+def _with_nms(model: Any, count: int) -> Any:
+    from utils.general import non_max_suppression
+
+    prediction = model(PIXELS[:count])[0]
+    return (
+        model.run_nms(non_max_suppression, prediction) if hasattr(model, "run_nms") else non_max_suppression(prediction)
+    )
 
 
 def _nano(name: str) -> tuple[Any, Call]:
@@ -82,7 +90,7 @@ def _nano(name: str) -> tuple[Any, Call]:
 
     model, case = ultralytics.YOLO(f"{name}.yaml"), Ultralytics(name)
     model.overrides["max_det"] = 20
-    case.enliven(model, lambda: model.model.eval()(torch.stack(list(map(to_tensor, PHOTOS)))))
+    case.enliven(model, lambda: model.model.eval()(PIXELS))
     for layer in case.layers(model):
         layer.bias -= 5.5
 
@@ -96,6 +104,7 @@ def _nano(name: str) -> tuple[Any, Call]:
 
 MODELS: dict[str, tuple[Callable[[], tuple[Any, Call]], int]] = {
     "aquarium Faster R-CNN": (partial(_torchvision, "aquarium"), 48),
+    "YOLOv5n": (_yolov5n, 48),
     "YOLOv8n": (partial(_nano, "yolov8n"), 48),
     "YOLO11n": (partial(_nano, "yolo11n"), 48),
     "DETR": (_detr, 16),
@@ -128,33 +137,24 @@ def extraction() -> Iterator[str]:
     data = load_dataset(AQUARIUM, "val")[:64]
     tensors = [to_tensor(read_image(each.image_path)) for each in data]
     bare = torch.no_grad()(lambda: [detector([tensor]) for tensor in tensors])
-    yield compare(bare, partial(extract, detector, data, class_names=names), rounds=3).speedup
+    yield compare(bare, partial(extract, detector, data, class_names=names, altered_images=0), rounds=3).speedup
 
 
-def encoder() -> Iterator[str]:
-    """DINOv2-small on the aquarium's test boxes, against float32, crop by crop."""
-    recipe = load_recipe("encoder")
-    ours, plain = Encoder(recipe.encoder), Encoder(recipe.encoder)
-
-    @torch.no_grad()
-    def one_by_one(picture: Tensor, boxes: Tensor) -> Tensor:
-        crops = plain.normalised(plain.crops(picture, boxes))
-        return torch.cat([plain.model(crop[None]).pooler_output for crop in crops])
-
-    test = Records.load(RUNS / "aquarium/test")
-    test = test[(test.outcome % 2 == 0) & (test.outcome < 3) & (test.image % 2 == 0)]
-    scenes = [
-        (to_tensor(read_image(test.image_paths[image])), torch.from_numpy(test.boxes[test.image == image]))
-        for image in sorted(set(test.image))
-    ]
-    picture, boxes = scenes[0][0], torch.cat([boxes for _, boxes in scenes])
-    for count in (5, 30):
-        jobs = partial(one_by_one, picture, boxes[:count]), partial(ours, [(picture, boxes[:count])])
-        yield f"{count} boxes: {compare(*jobs, rounds=7).speedup}"
-    head = fit_ood(RUNS / "aquarium/train", recipe=load_recipe(recipe, ["training.steps=30"]))
-    for title, view in (("float32", torch.cat([one_by_one(*scene) for scene in scenes])), ("ours", ours(scenes))):
-        test.views["encoder"] = view
-        yield f"AUROC, {title}: {evaluate(test, head, resamples=0)['flow']['auroc']:.4f}"
+def second_network() -> Iterator[str]:
+    """A recipe's second network on the shared YOLO's boxes in the wildlife, against float32 on every box, one by one."""
+    adapter = adapter_for(from_file("coco_yolov5n")[0])
+    photos = [read_image(each.image_path) for each in shared_data("wildlife", "test")[::35]]
+    for recipe, train in (("words", "train"), ("encoder", "encoder-train")):
+        scorer = HeadScorer(adapter, fit_ood(RUNS / "yolo-wildlife" / train, recipe=recipe), 0.05)
+        with torch.no_grad():
+            found = [adapter.detect([photo], scorer.views, 0.2) for photo in photos]
+        spec = scorer.head.info.recipe.encoder
+        model, plain = from_hub("AutoModel", spec.name), Encoder(spec)
+        model, size = getattr(model, "vision_model", model), 224 if spec.reads_text else spec.crop_size
+        crops = torch.cat([plain.crops(each.picture(), each.in_picture) for [each] in found])
+        crops = torch.nn.functional.interpolate(crops, size).split(1)
+        jobs = torch.no_grad()(lambda: list(map(model, crops))), lambda: list(map(scorer, found))  # noqa: B023
+        yield f"{recipe}, {len(crops)} boxes in {len(photos)} photos: {compare(*jobs, rounds=3).speedup}"
 
 
 def memory() -> Iterator[str]:
@@ -178,4 +178,4 @@ def memory() -> Iterator[str]:
         call(model, 1)
         before = megabytes()
         call(scored := wrap_with_ood(model), 1)
-        yield f"DETR with its shipped flow: {megabytes() - before:+.1f} MB"
+        yield f"DETR with its shipped head: {megabytes() - before:+.1f} MB"

@@ -12,6 +12,7 @@ from detector_ood.core.copies import with_copies_grouped
 from detector_ood.core.defaults import DEFAULT_RATE
 from detector_ood.core.files import StrPath, write_whole
 from detector_ood.core.inputs import checked_boxes, checked_views
+from detector_ood.core.precision import full_precision
 from detector_ood.core.provenance import Provenance
 from detector_ood.core.recipe import Recipe, load_recipe
 from detector_ood.core.scores import Scores
@@ -87,12 +88,12 @@ class OODHead:
         """The boxes for which a second network is to be asked. Until then, its view may be zero."""
         if not self.score.sum.asks_in_doubt:
             return torch.ones(len(labels), dtype=torch.bool)
-        with torch.autocast("cpu", enabled=False):
+        with full_precision():
             return self.score.in_doubt(*checked_views(views, labels, self.info.view_sizes))
 
     def _scored(self, views: Mapping[str, Tensor], labels: Tensor) -> tuple[Tensor, ...]:
         if len(labels) <= _CHUNK:
-            with torch.autocast("cpu", enabled=False):
+            with full_precision():
                 return self.score(views, labels)
         spans = (slice(start, start + _CHUNK) for start in range(0, len(labels), _CHUNK))
         chunks = [self._scored({name: view[span] for name, view in views.items()}, labels[span]) for span in spans]

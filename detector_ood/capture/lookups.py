@@ -54,9 +54,9 @@ class Layout(NamedTuple):
         return cls(tensor.shape, tensor.stride(), int(tensor.storage_offset()))
 
     def places(self, at: np.ndarray) -> np.ndarray:
-        coordinates = np.unravel_index(at, self.shape or (1,))
-        steps = (axis * stride for axis, stride in zip(coordinates, self.strides, strict=False))
-        return sum(steps, np.full_like(at, self.offset))
+        if not self.shape:
+            return np.full_like(at, self.offset)
+        return np.dot(self.strides, np.unravel_index(at, self.shape)) + self.offset
 
 
 class _Write(NamedTuple):

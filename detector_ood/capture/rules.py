@@ -67,14 +67,18 @@ def _pointwise(lookups: Lookups, call: Call) -> Traced:
 
 
 def _view(lookups: Lookups, call: Call) -> Traced:
-    if lookup := lookups.get(call.args[0]):
-        shape, take_view = call.args[0].shape, call.again()
-        if isinstance(call.result, Tensor):
-            yield call.result, _through_view(lookup, shape, take_view)
-            return
-        for index, part in enumerate(call.result):
-            take_part = lambda x, index=index: take_view(x)[index]  # noqa: E731
-            yield part, _through_view(lookup, shape, take_part)
+    source = call.args[0]
+    if not (lookup := lookups.get(source)):
+        return
+    is_one = isinstance(call.result, Tensor)
+    take_view = None if source.is_contiguous() else call.again()
+    for index, part in enumerate([call.result] if is_one else call.result):
+        if take_view is None:  # positions in the source are then places in its memory
+            layout = Layout(part.shape, part.stride(), part.storage_offset() - source.storage_offset())
+            yield part, lambda at, layout=layout: lookup(layout.places(at))  # type: ignore[misc]
+        else:
+            take_part = take_view if is_one else lambda x, index=index: take_view(x)[index]  # type: ignore[misc]
+            yield part, _through_view(lookup, source.shape, take_part)
 
 
 def _replay(lookups: Lookups, call: Call) -> Traced:

@@ -6,7 +6,8 @@ the few kept boxes. No value is compared or changed, so ties and low precision c
 a rule ends the trail, also in every tensor whose memory it writes to. That gives a refusal and never a guess.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -50,6 +51,15 @@ class Trace(TorchFunctionMode):
         if self._indexing:
             self._indexing.hide()
 
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """For a step that is known to leave the scores where they are."""
+        self.__exit__(None, None, None)
+        try:
+            yield
+        finally:
+            self.__enter__()
+
     def mark(self, tensor: Tensor, first_id: int = 0) -> None:
         """Number the elements of `tensor` in row-major order."""
         self._lookups.set(tensor, lambda at: first_id + at)
@@ -67,7 +77,9 @@ class Trace(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs, lookups, name = kwargs or {}, self._lookups, func.__name__
-        targets = _written_to(name, args, kwargs)
+        if not (kwargs or self._indexing or _matters(name)):
+            return func(*args)
+        targets = _written_to(name, args, kwargs) if kwargs or _writes_in_place(name) else ()
         for target in targets:
             for preserved in self._preserved.pop(target.untyped_storage().data_ptr(), ()):
                 preserved.values = preserved.values.clone()
@@ -84,12 +96,11 @@ class Trace(TorchFunctionMode):
             return result
 
         rule = RULES.get(name) if args else None
-        if (
-            rule
-            and targets
-            and "out" not in kwargs
-            and not any(map(lookups.__contains__, (*args[1:], *kwargs.values())))
-        ):
+        if not targets:
+            for tensor, lookup in tuple(rule(lookups, Call(func, args, kwargs, result))) if rule else ():
+                lookups.set(tensor, lookup)
+            return result
+        if rule and "out" not in kwargs and not any(map(lookups.__contains__, (*args[1:], *kwargs.values()))):
             return result  # arithmetic in place with a constant moves nothing
         traced = list(rule(lookups, Call(func, args, kwargs, result))) if rule else []
         for target in targets:
@@ -111,6 +122,11 @@ def _written_to(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Seque
         target = args[0]
     targets = target if isinstance(target, tuple | list) else [target]
     return [each for each in targets if isinstance(each, Tensor) and each.layout == torch.strided]
+
+
+@cache
+def _matters(name: str) -> bool:
+    return name in RULES or name == "__get__" or _writes_in_place(name)
 
 
 @cache

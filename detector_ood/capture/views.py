@@ -1,35 +1,44 @@
 """From `Detections` to their views."""
 
 from collections.abc import Callable, Collection, Sequence
+from functools import lru_cache
 
 import numpy as np
 import torch
 from PIL.Image import Image, Resampling
 from torch import Tensor
-from torch.nn.functional import adaptive_avg_pool1d, normalize
+from torch.nn.functional import adaptive_avg_pool1d, linear, normalize
 
 from detector_ood.core.detections import Detections, scaled
 from detector_ood.core.errors import OODError, listing
-from detector_ood.core.views import Source, view
+from detector_ood.core.precision import full_precision
+from detector_ood.core.views import Source, from_source
 
 Embed = Callable[[Sequence[tuple[Tensor, Tensor]]], Tensor]
 SCENE_VIEWS = ("mid", "backbone")  # the first that a detector has describes the scene
 _SCENE_WIDTH = 256
 
 
-def pool(feature_map: Tensor, boxes: Tensor) -> Tensor:
-    """The mean of a (C, H, W) map over each box, given as shares of the map. Cells count by the area covered."""
-    channels, height, width = feature_map.shape
+def pool(feature_maps: Sequence[Tensor], boxes: Tensor) -> list[Tensor]:
+    """The mean of each (C, H, W) map over each box, given as shares of the map. Cells count by the area covered."""
+    sides = tuple(side for each in feature_maps for side in each.shape[1:])
+    mixing, places = _cell_table(sides, boxes.device)
+    centres, lengths = (boxes.nan_to_num().clamp(0, 1) @ mixing).chunk(2, 1)
+    # At least one cell wide, which for a small box amounts to bilinear interpolation at its centre.
+    coverage = (lengths.clamp(min=0.5) + 0.5 - (places - centres).abs()).clamp(0, 1).split(sides, 1)
+    pooled = []
+    for feature_map, rows, columns in zip(feature_maps, coverage[::2], coverage[1::2], strict=True):
+        weights = (rows[:, :, None] * columns[:, None]).flatten(1)
+        pooled.append(linear(weights, feature_map.flatten(1).float()) / weights.sum(1, keepdim=True))
+    return pooled
 
-    def coverage(extent: Tensor, cells: int) -> Tensor:
-        # At least one cell wide, which for a small box amounts to bilinear interpolation at its centre.
-        low, high = (extent.nan_to_num().clamp(0, 1) * cells).unsqueeze(2).unbind(1)
-        offsets = (torch.arange(0.5, cells, device=boxes.device) - (low + high) / 2).abs()
-        weights = (((high - low).clamp(min=1) + 1) / 2 - offsets).clamp(0, 1)
-        return weights / weights.sum(1, keepdim=True)
 
-    weights = coverage(boxes[:, 1::2], height).unsqueeze(2) * coverage(boxes[:, 0::2], width).unsqueeze(1)
-    return weights.flatten(1) @ feature_map.reshape(channels, height * width).float().T
+@lru_cache(64)
+def _cell_table(sides: tuple[int, ...], device: torch.device) -> tuple[Tensor, Tensor]:
+    """For the rows and columns of all maps in turn: from a box to its centre and half-length in cells; their places."""
+    axes = torch.cat([torch.eye(2)[1 - index % 2].mul(side / 2).expand(side, 2) for index, side in enumerate(sides)]).T
+    mixing = torch.cat([torch.cat([axes, axes]), torch.cat([-axes, axes])], 1)
+    return mixing.to(device), torch.cat([torch.arange(0.5, side) for side in sides]).to(device)
 
 
 @torch.no_grad()
@@ -43,14 +52,13 @@ def views_of(
             f"The detector gave no view {listing(missing)}. Either it has no such part, so fit a head without that "
             "view, or the part runs inside compiled code, so compile only the backbone's body."
         )
-    views = {}
-    with torch.autocast(batch[0].boxes.device.type, enabled=False):
-        for name in names:
-            if view(name).source is Source.PICTURE and embed:
-                views[name] = _embedded(batch, embed, cropped)
-            else:
-                views[name] = torch.cat([_view(each, name) for each in batch])
-    return views
+    by_picture = from_source(Source.PICTURE, names) if embed else []
+    with full_precision(batch[0].boxes.device.type):
+        images = [_own_views(each, [name for name in names if name not in by_picture]) for each in batch]
+        views = (
+            images[0] if len(batch) == 1 else {name: torch.cat([each[name] for each in images]) for name in images[0]}
+        )
+        return views | {name: _embedded(batch, embed, cropped) for name in by_picture if embed}
 
 
 def _embedded(batch: Sequence[Detections], embed: Embed, cropped: Tensor | None) -> Tensor:
@@ -72,11 +80,18 @@ def scene_of(detections: Detections, image: Image) -> Tensor:
     return normalize(adaptive_avg_pool1d(means[None], min(len(means), _SCENE_WIDTH)))[0]
 
 
-def _view(detections: Detections, name: str) -> Tensor:
-    if name in detections.rows:
-        return detections.rows[name].float()
-    boxes = detections.in_input.float()
-    if view(name).source is Source.BOX:
-        return (boxes[:, 2:] - boxes[:, :2]).clamp(min=1).log().mean(1, keepdim=True)
-    shares = scaled(boxes, 1 / detections.input_size[1], 1 / detections.input_size[0])
-    return torch.cat([pool(level, shares) for level in detections.maps[name]], dim=1)
+def _own_views(detections: Detections, names: Sequence[str]) -> dict[str, Tensor]:
+    boxes, (height, width) = detections.in_input.detach().float(), detections.input_size
+    levels = {name: detections.maps[name] for name in names if name not in detections.rows and name in detections.maps}
+    maps = [level for each in levels.values() for level in each]
+    pooled = iter(pool(maps, scaled(boxes, 1 / width, 1 / height)) if maps else ())
+    views = {}
+    for name in names:
+        if name in detections.rows:
+            views[name] = detections.rows[name].float()
+        elif name in levels:
+            own = [next(pooled) for _ in levels[name]]
+            views[name] = own[0] if len(own) == 1 else torch.cat(own, 1)
+        else:
+            views[name] = (boxes[:, 2:] - boxes[:, :2]).clamp(min=1).log().mean(1, keepdim=True)
+    return views

@@ -9,8 +9,7 @@ from torch.nn.functional import normalize
 
 from detector_ood.core.boxes import Boxes
 
-# Cosines between centred scenes. Neighbouring frames and edited copies mostly pass 0.95, other photos seldom 0.85.
-_LIKENESSES = (0.85, 0.9, 0.95)
+_LIKENESS = 0.95  # the cosine between centred scenes that nine in ten frames pass with one that is five frames away
 _LARGEST_SHARE = 0.25
 _STRETCH = 150  # images: five seconds of video
 _MIN_WIDTH = 64  # in fewer dimensions, unrelated boxes are alike by chance
@@ -20,17 +19,13 @@ _BLOCK = 8192  # images that are compared with each other
 def copy_groups(scenes: Tensor, box_counts: Tensor) -> Tensor:
     """For each image, in the data's order, an id that it shares with its copies.
 
-    Likeness is taken as loosely as still leaves several groups. A long recording that chains into one is cut into
-    stretches.
+    A long recording that chains into one group is cut into stretches.
     """
     unit = normalize(scenes.float().nan_to_num(0, 0, 0))
     unit = normalize(unit - unit.mean(0), eps=1e-4)
-    for likeness in _LIKENESSES:
-        blocks = zip(range(0, len(unit), _BLOCK), unit.split(_BLOCK), strict=False)
-        groups = torch.cat([start + _chains((block @ block.T > likeness).numpy()) for start, block in blocks])
-        too_large = (groups.bincount(box_counts.float()) > _LARGEST_SHARE * box_counts.sum()).nonzero()[:, 0]
-        if not len(too_large):
-            break
+    blocks = zip(range(0, len(unit), _BLOCK), unit.split(_BLOCK), strict=False)
+    groups = torch.cat([start + _chains((block @ block.T > _LIKENESS).numpy()) for start, block in blocks])
+    too_large = (groups.bincount(box_counts.float()) > _LARGEST_SHARE * box_counts.sum()).nonzero()[:, 0]
     for group in too_large:
         members = (groups == group).nonzero()[:, 0]
         for stretch in members.tensor_split(max(len(members) // _STRETCH, 1)):

@@ -56,4 +56,4 @@ def needs_encoder(names: Iterable[str]) -> bool:
 
 def finite_rows(views: Mapping[str, Tensor]) -> Tensor:
     """Which boxes have only finite values in their views."""
-    return torch.stack([values.sum(1) for values in views.values()]).sum(0).isfinite()
+    return torch.stack([values.sum(1) for values in views.values()]).sum(0).abs() < torch.inf

@@ -14,6 +14,7 @@ from detector_ood.core.views import JOINT, Source, evidence, from_source, needs_
 from detector_ood.fitting.cross_fit import Weights
 from detector_ood.terms import term_class
 from detector_ood.terms.parts.flow_term import FlowTerm
+from detector_ood.terms.parts.prototypes import PrototypeTerm
 from detector_ood.terms.parts.term import Setting
 
 _MIN_CLASS_BOXES, _MIN_CLASS_IMAGES, _MIN_COVERED = 10, 5, 20
@@ -61,12 +62,13 @@ def for_class_count(weights: Weights, recipe: Recipe, setting: Setting) -> Weigh
     return {view: {name: weight * factors[view] for name, weight in terms.items()} for view, terms in weights.items()}
 
 
-def without_flows(weights: Weights) -> Weights:
-    quick = {
-        view: {name: weight for name, weight in terms.items() if not issubclass(term_class(name), FlowTerm)}
-        for view, terms in weights.items()
-    }
-    return {view: terms for view, terms in quick.items() if terms and view != JOINT}
+def without_memory(weights: Weights) -> dict[str, Any]:
+    """With a Gaussian in place of each term that could learn a cluster of unknowns by heart."""
+    plain: dict[str, Any] = {view: Counter() for view in weights if view != JOINT}
+    for view, terms in plain.items():
+        for name, weight in weights[view].items():
+            terms["gaussian" if issubclass(term_class(name), FlowTerm | PrototypeTerm) else name] += weight
+    return plain
 
 
 def covered_labels(boxes: Boxes, label_count: int, has_fallback: bool) -> Tensor:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
-from torch import Tensor
+from msgspec import structs
 
 from detector_ood.core.boxes import Boxes
 from detector_ood.core.defaults import DEFAULT_RATE, MIN_CONFIDENCE
@@ -17,9 +17,15 @@ from detector_ood.core.recipe import Recipe
 from detector_ood.core.views import JOINT, LOGITS, evidence
 from detector_ood.core.vocabulary import Vocabulary
 from detector_ood.fitting.calibrate import Scored, calibration, note_strays
-from detector_ood.fitting.choice import covered_labels, for_class_count, for_views_at_hand, serving_terms, without_flows
+from detector_ood.fitting.choice import (
+    covered_labels,
+    for_class_count,
+    for_views_at_hand,
+    serving_terms,
+    without_memory,
+)
 from detector_ood.fitting.cross_fit import CrossFit, Fit, Weights, fit_class_free
-from detector_ood.fitting.strays import MAX_SHARE, about_normal, strays
+from detector_ood.fitting.strays import about_normal, strays
 from detector_ood.score.checkpoint import MAX_SEEN_IMAGES, Checkpoint
 from detector_ood.score.info import HeadInfo
 from detector_ood.score.score import Score
@@ -28,6 +34,8 @@ from detector_ood.terms.word import Word
 
 log = logging.getLogger(__name__)
 MIN_BOXES = 20
+_EVERY_NTH_TWIN = 3  # calibrates too. With all of them, clean images would get too few alarms.
+_DISTRUSTED, _TRIMMING_ROUNDS = 0.2, 2
 
 
 @dataclass(frozen=True)
@@ -149,17 +157,22 @@ def _cross_fit(
 ) -> Fit:
     """Unknowns among unchecked boxes would vouch for each other, so the terms do not learn from the lowest ones."""
     trusted = torch.ones(len(boxes), dtype=torch.bool) if recipe.has_terms else ~boxes.is_twin
-    if not boxes.checked and (quick := without_flows(prior)):
-        first = CrossFit(boxes, stand_ins, quick, recipe, setting).fit(trusted)
-        trusted[first.held_out] = first.scores >= first.scores.quantile(MAX_SHARE)
+    if not boxes.checked:
+        plain, eligible = structs.replace(recipe, terms=without_memory(prior), learn=[]), trusted
+        for _ in range(_TRIMMING_ROUNDS):
+            first, trusted = CrossFit(boxes, stand_ins, plain.terms, plain, setting).fit(trusted), eligible.clone()
+            trusted[first.held_out] &= first.scores >= first.scores.quantile(_DISTRUSTED)
     return CrossFit(boxes, stand_ins, prior, recipe, setting).fit(trusted, unknowns)
 
 
 def _counted(fit: Fit, boxes: Boxes, note: bool = False) -> Scored:
     """The held-out boxes that set the p-values."""
-    keep: Tensor = torch.ones(len(fit.scores), dtype=torch.bool)
-    if not boxes.checked:
-        keep = ~strays(about_normal(fit.scores))
-        if note:
-            note_strays(keep)
-    return Scored(fit.scores[keep], boxes.labels[fit.held_out][keep])
+    is_twin = boxes.is_twin[fit.held_out]
+    keep = ~is_twin | (is_twin.cumsum(0) % _EVERY_NTH_TWIN == 0)
+    scores, labels = fit.scores[keep], boxes.labels[fit.held_out][keep]
+    if boxes.checked:
+        return Scored(scores, labels)
+    keep = ~strays(about_normal(scores))
+    if note:
+        note_strays(keep)
+    return Scored(scores[keep], labels[keep])

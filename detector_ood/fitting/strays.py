@@ -4,16 +4,17 @@ import torch
 from torch import Tensor
 from torch.special import ndtr, ndtri
 
-MAX_SHARE = 0.15
+_MAX_SHARE = 0.2
 _MIN_BOXES = 100
-_LEVELS = torch.linspace(0.05, 0.7, 14)  # shares of the boxes from the top, where unknowns are few
+_HEADROOM = 0.3
+_LEVELS = torch.linspace(0.05, 0.65, 13)  # shares of the boxes from the top, where unknowns are few
 _ALLOWANCE = 1.2  # the lower tail of familiar boxes may be this much heavier than a normal one
 
 
 def about_normal(scores: Tensor) -> Tensor:
     """Familiar boxes' scores fall off below their best much as a gamma distribution does, whose log is near normal."""
     best, typical = scores.quantile(0.99), scores.median()
-    return -(best + (best - typical) - scores).clamp(min=1e-9).log()
+    return -(best + _HEADROOM * (best - typical) - scores).clamp(min=1e-9).log()
 
 
 def strays(normal: Tensor, seed: int = 0) -> Tensor:
@@ -29,7 +30,7 @@ def strays(normal: Tensor, seed: int = 0) -> Tensor:
         spread = (torch.stack([upper, expected]).cov()[0, 1] / expected.var()).clamp(min=1e-6)
         centre = upper.mean() - spread * expected.mean()
         allowed = _ALLOWANCE * (1 - share) * count * ndtr((ordered - centre) / spread) + 2
-        dropped = (torch.arange(1, count + 1) - allowed).cummax(0).values.clamp(0, MAX_SHARE * count).floor()
+        dropped = (torch.arange(1, count + 1) - allowed).cummax(0).values.clamp(0, _MAX_SHARE * count).floor()
         share = float(dropped[-1]) / count
     excess[order] = dropped.diff(prepend=torch.zeros(1)) > 0
     return excess

@@ -39,6 +39,7 @@ class Calibration(Fitted):
 
     def prepare(self) -> None:
         self.cache(flat_p_values=self.p_values.flatten().clamp(max=_HIGHEST_P), block_starts=self.knots[:, 1:, 0])
+        self.lowest_rate = self.p_values[0, 0].item()  # the lowest p-value, and so the lowest rate that flags anything
 
     def fit(
         self, scores: Tensor, labels: Tensor, label_count: int, outsiders: Outsiders | None = None
@@ -76,11 +77,6 @@ class Calibration(Fitted):
         flagged = (self(scores, labels) <= DEFAULT_RATE).float()
         self.keep(rates=labels.bincount(flagged, label_count + 1).float() / counts.clamp(min=1))
         return self
-
-    @property
-    def lowest_rate(self) -> float:
-        """The lowest p-value, and so the lowest false-alarm rate that flags anything."""
-        return self.p_values[0, 0].item()
 
     def check_rate(self, rate: float) -> None:
         if not 0 < rate < 1:

@@ -31,6 +31,8 @@ class Score(nn.Module):
         if self.fallback is None:
             return parts
         covered = self.is_covered.index_select(0, labels)
+        if _runs_eagerly() and covered.all():
+            return parts
         return torch.where(covered[:, None], parts, self._spread_out(self.fallback, self.fallback(views, labels)))
 
     def _spread_out(self, term_sum: TermSum, parts: Tensor) -> Tensor:
@@ -58,3 +60,8 @@ class Score(nn.Module):
         total = parts.sum(1)
         total = total.masked_fill(~(finite_rows(views) & (total > LOWEST)), LOWEST)  # a maximum may have dropped a NaN
         return total, self.calibration(total, labels), parts
+
+
+def _runs_eagerly() -> bool:
+    """Only then may a step be skipped for the boxes at hand: a graph has to serve all."""
+    return not (torch.jit.is_tracing() or getattr(torch.compiler, "is_compiling", bool)())

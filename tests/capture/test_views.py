@@ -20,13 +20,13 @@ def test_pooling_is_the_mean_over_the_area(x, y, width, height):
     pixels = cells.repeat_interleave(10, 1).repeat_interleave(10, 2)
     box = torch.tensor([[x / 70, y / 50, (x + width) / 70, (y + height) / 50]])
     torch.testing.assert_close(
-        pool(cells, box)[0], pixels[:, y : y + height, x : x + width].mean((1, 2)), atol=1e-5, rtol=0
+        pool([cells, cells[:, :2]], box)[0][0], pixels[:, y : y + height, x : x + width].mean((1, 2)), atol=1e-5, rtol=0
     )
 
 
 def test_boxes_without_area_or_outside_the_map_are_pooled_too():
     boxes = torch.tensor([[0.5, 0.5, 0.5, 0.5], [2, 2, 3, 3], [-1, -1, 0, 0], [float("nan")] * 4])
-    torch.testing.assert_close(pool(torch.ones(2, 4, 4), boxes), torch.ones(4, 2))
+    torch.testing.assert_close(pool([torch.ones(2, 4, 4)], boxes)[0], torch.ones(4, 2))
 
 
 def test_maps_are_pooled_where_the_box_is_in_the_padded_resized_input(detector):
@@ -36,7 +36,7 @@ def test_maps_are_pooled_where_the_box_is_in_the_padded_resized_input(detector):
     for index, (each, gain) in enumerate(zip(found, (0.5, 1.2), strict=True)):
         assert tuple(each.input_size) == (96, 96)
         views = views_of([each], ["backbone", "size"])
-        torch.testing.assert_close(views["backbone"], pool(seen[0][index], each.boxes * gain / 96))
+        torch.testing.assert_close(views["backbone"], pool([seen[0][index]], each.boxes * gain / 96)[0])
         sides = ((each.boxes[:, 2:] - each.boxes[:, :2]) * gain).clamp(min=1)
         torch.testing.assert_close(views["size"][:, 0].exp(), sides.prod(1).sqrt())
     assert found[0].available_views == ["logits", "backbone", "size", "encoder"], "nothing is kept for other views"

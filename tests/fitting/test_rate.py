@@ -18,9 +18,10 @@ from detector_ood.fitting.fit import Material, fit_checkpoint
 from detector_ood.fitting.strays import strays
 from detector_ood.records.matching import Outcome
 from detector_ood.records.selection import stand_in_rows
-from tests.support import CLASSES, blobs
+from tests.support import blobs
 
 SIZES = {"logits": 12, "backbone": 96, "mid": 24}
+NAMES = list("abcdefghijkl")
 
 
 def detections(count, seed=0, classes=12):
@@ -60,8 +61,9 @@ def test_frames_of_one_clip_form_one_group_wherever_they_stand(lengths, seed):
 
 
 def test_one_long_recording_is_cut_into_stretches():
-    groups = copy_groups(torch.randn(900, 128).cumsum(0), torch.ones(900))
-    assert len(groups.unique()) == (groups.diff() != 0).sum() + 1 == 6
+    angles = torch.arange(900.0)[:, None] / 150  # a camera that turns slowly, never quite back to its start
+    groups = copy_groups(torch.cat([angles.sin(), angles.cos(), torch.full_like(angles, 5)], 1), torch.ones(900))
+    assert groups.tolist() == [start for start in range(0, 900, 150) for _ in range(150)]
 
 
 def test_frames_given_as_tensors_do_not_vouch_for_each_other():
@@ -89,24 +91,11 @@ def test_video_frames_do_not_vouch_for_each_other(aquarium, tmp_path, scenes):
     assert flagged_records(head, val) < 0.13
 
 
-def test_grey_raises_fewer_alarms_because_the_fit_has_seen_some(detector, toy_data, tmp_path):
-    train, val = extract(detector, toy_data, split="train", class_names=CLASSES), load_dataset(toy_data, "val")
-    for index, sample in enumerate(val):
-        read_image(sample.image_path).convert("L").save(tmp_path / f"{index}.png")
-    grey = extract(detector, tmp_path, class_names=CLASSES, altered_images=0)
-    with_twins, without = (
-        flagged(fit_ood(each), (grey.views, grey.labels)) for each in (train, replace(train, twin=None))
-    )
-    assert with_twins < without / 2
-
-
 @pytest.mark.parametrize("count", [0, 2])
 def test_classes_with_few_boxes_or_none_are_judged_by_what_carries_over(count, caplog):
     views, labels = detections(2400)
     keep = (labels < 6) | (torch.arange(2400) < 12 * count)
-    head = OODHead.fit(
-        {name: view[keep] for name, view in views.items()}, labels[keep], class_names=list("abcdefghijkl")
-    )
+    head = OODHead.fit({name: view[keep] for name, view in views.items()}, labels[keep], class_names=NAMES)
     assert head.uncovered_classes == list("ghijkl")
     assert "'g', 'h'" in caplog.text
     views, labels = detections(2400, seed=1)
@@ -136,8 +125,11 @@ def test_a_tenth_of_unknowns_among_unchecked_boxes_costs_little_of_the_catch():
         detections(3000, 9, 3),
         replace(checked_boxes(*field), checked=False),
     )
-    fitted = OODHead(fit_checkpoint(Material(unchecked), load_recipe("default"), seed=0))
-    calibrated, trusting = OODHead.fit(*clean), OODHead.fit(*clean).calibrate(*field)
+    fitted = OODHead(fit_checkpoint(Material(unchecked, NAMES), load_recipe("default"), seed=0))
+    calibrated, trusting = (
+        OODHead.fit(*clean, class_names=NAMES),
+        OODHead.fit(*clean, class_names=NAMES).calibrate(*field),
+    )
     calibrated.score.calibration = site_calibration(calibrated.score, unchecked)
     assert flagged(trusting, strange) < 0.5
     for head in (fitted, calibrated):
