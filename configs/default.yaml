@@ -3,7 +3,7 @@ terms:
   logits: { rivals: 1.5, margin: 1.5, likelihood: 0.3 }
   support: { level: 2 }
   backbone: { direction: 2 }
-  mid: { direction: 1 }
+  mid: { neighbour: 0.5, direction: 0.5 }
   joint: { stand_in: 1.7 }
 few_classes: { logits: 0.1, mid: 5, joint: 0.3 }
 credit: 1

@@ -141,7 +141,7 @@ def extraction() -> Iterator[str]:
 
 
 def second_network() -> Iterator[str]:
-    """A recipe's second network on the shared YOLO's boxes in the wildlife, against float32 on every box, one by one."""
+    """A second network on the shared YOLO's boxes in the wildlife, against float32 on every box, one by one."""
     adapter = adapter_for(from_file("coco_yolov5n")[0])
     photos = [read_image(each.image_path) for each in shared_data("wildlife", "test")[::35]]
     for recipe, train in (("words", "train"), ("encoder", "encoder-train")):

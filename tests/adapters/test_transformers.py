@@ -110,7 +110,8 @@ def test_the_encoder_sees_the_photo_again(case):
 
 def test_queries_weaker_than_the_fit_are_not_judged(case):
     model = case.build()
-    head, [bare] = head_like(detect(model, IMAGES)[1]), case.predict(model, IMAGES[:1])
+    other_views = {name: view + 3 for name, view in detect(model, IMAGES)[1].items()}
+    head, [bare] = head_like(other_views), case.predict(model, IMAGES[:1])
     head.info = replace(head.info, min_confidence=bare["scores"].median().item())
     [output], weak = case.predict(wrap_with_ood(model, head, 0.9), IMAGES[:1]), bare["scores"] < bare["scores"].median()
     assert torch.equal(output["ood_p_value"] == 1, weak)
