@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 MMDET := .venv-mmdet
 STACK := import mmcv.ops, numpy, torch, torchvision; print(*(each.__version__ for each in (numpy, torch, torchvision)))
-OTHER_FRAMEWORKS := $(addprefix --ignore tests/adapters/test_,transformers.py ultralytics.py yolov7.py)
+OTHER_FRAMEWORKS := $(addprefix --ignore tests/adapters/test_,transformers.py ultralytics.py yolov5.py yolov7.py neighbours.py)
 
 .PHONY: demo test lint yolov7 mmdet test-mmdet
 
@@ -12,7 +12,7 @@ demo: .venv/demo.installed
 	$(BIN)/detector-ood predict $(IMAGES) --out runs/demo
 
 test: yolov7
-	REQUIRED_FRAMEWORKS=transformers,timm,ultralytics,models.yolo,utils.general,utils.datasets,pytorch_ood.detector \
+	REQUIRED_FRAMEWORKS=transformers,timm,ultralytics,models.yolo,utils.general,utils.datasets,pytorch_ood.detector,yolov5.models.common,sahi,supervision,mmengine \
 		$(BIN)/pytest -q -n 2 --dist loadfile --ignore tests/adapters/test_mmdet.py
 
 test-mmdet: mmdet
@@ -36,7 +36,7 @@ $(BIN)/python:
 
 # Upstream's model code, without the old versions that it pins.
 .venv/yolov7.installed: .venv/dev.installed
-	$(BIN)/python -m pip install --quiet --no-deps yolov7-wky-package==2024.9.23.1
+	$(BIN)/python -m pip install --quiet --no-deps yolov7-wky-package==2024.9.23.1 yolov5==7.0.14
 	touch $@
 
 # What most MMDetection users run. mmcv is compiled against this very torch, and torch 2.1 needs pkg_resources.

@@ -1,31 +1,37 @@
 """torchvision's Faster, Mask and Keypoint R-CNN, RetinaNet, FCOS, SSD and SSDlite."""
 
 from collections.abc import Collection, Sequence
+from functools import partial
 from typing import Any
 
+import numpy as np
 from PIL.Image import Image
 from torch import Tensor, nn
 from torchvision.models.detection import FCOS, RetinaNet
 from torchvision.models.detection.generalized_rcnn import GeneralizedRCNN
 from torchvision.models.detection.ssd import SSD
-from torchvision.transforms.functional import to_tensor
+from torchvision.transforms.functional import pil_to_tensor
 
 from detector_ood.capture import Adapter, Capture, Detections, Tap
 from detector_ood.capture.adapter import check_pixel_range
+from detector_ood.capture.stages import STAGES, input_channels, last_stages, levels, stage_names
 from detector_ood.core.detections import scaled
 from detector_ood.core.errors import OODError
 from detector_ood.core.scores import Scores
-
-
-def _levels(output: Tensor | dict[str, Tensor]) -> list[Tensor]:
-    return [output] if isinstance(output, Tensor) else list(output.values())
 
 
 def _last_layer(module: nn.Module) -> Any:
     return [each for each in module.modules() if isinstance(each, nn.Conv2d | nn.Linear)][-1]
 
 
+def _stage_count(backbone: Any) -> int | None:
+    stages = getattr(getattr(backbone, "fpn", None), "inner_blocks", None)
+    return len(stages or getattr(getattr(backbone, "body", None), "return_layers", ())) or None
+
+
 class TorchvisionAdapter(Adapter):
+    takes_tensors = True
+
     def __init__(self, detector: Any) -> None:
         super().__init__(detector)
         if isinstance(detector, GeneralizedRCNN) and hasattr(detector.roi_heads.box_predictor, "cls_score"):
@@ -42,51 +48,62 @@ class TorchvisionAdapter(Adapter):
                 f"{type(detector).__name__} is not a supported detector. From torchvision, use an R-CNN whose box "
                 "predictor has a `cls_score` layer, RetinaNet, FCOS or SSD."
             )
-        self.views = ("logits", "head", *(name for name, _ in self._feature_taps()))
+        self._has_neck = isinstance(detector, SSD) or hasattr(detector.backbone, "body")
+        self.channels, count = input_channels(detector.backbone), _stage_count(detector.backbone)
+        self.has_one_stage = count == 1
+        self.views = ("logits", "head", *(("neck", *stage_names(count)) if self._has_neck else ["backbone"]))
 
     @property
     def class_columns(self) -> tuple[int, int]:
         return int(self.activation == "softmax"), self.label_count
 
-    def _feature_taps(self) -> list[tuple[str, Tap]]:
+    @property
+    def preparation(self) -> dict[str, str]:
+        transform = self.detector.transform
+        names = ("min_size", "max_size", "fixed_size", "image_mean", "image_std")
+        settings = {name: value for name in names if (value := getattr(transform, name, None)) is not None}
+        return {name: " ".join(f"{each:.4g}" for each in np.ravel(value)) for name, value in settings.items()}
+
+    @property
+    def _white(self) -> int:
+        """The value of a full channel, which shows in what the transform subtracts and divides by."""
+        transform = self.detector.transform
+        return 255 if max(*transform.image_mean, *transform.image_std) > 2 else 1
+
+    def _taps(self) -> list[tuple[str, Tap]]:
         backbone = self.detector.backbone
         if isinstance(self.detector, SSD):  # its extra layers follow the trunk's two maps
-            trunk = Tap(backbone, lambda output: _levels(output)[:2][-1:])
-            return [
-                ("neck", Tap(backbone, _levels)),
-                ("backbone", trunk),
-                ("mid", Tap(backbone, lambda o: _levels(o)[:1])),
-            ]
-        if not hasattr(backbone, "body"):
-            return [("backbone", Tap(backbone, lambda output: _levels(output)[-1:]))]
-        return [
-            ("neck", Tap(backbone, lambda output: _levels(output)[-4:])),  # the finest level is dear to pool
-            ("backbone", Tap(backbone.body, lambda output: _levels(output)[-1:])),
-            ("mid", Tap(backbone.body, lambda output: _levels(output)[-2:][:1])),
-        ]
+            return [("neck", Tap(backbone, levels)), (STAGES, Tap(backbone, lambda output: [levels(output)[:2]]))]
+        if not self._has_neck:
+            return [("backbone", Tap(backbone, lambda output: levels(output)[-1:]))]
+        neck = Tap(backbone, lambda output: levels(output)[-4:])  # the finest level is dear to pool
+        return [("neck", neck), (STAGES, Tap(backbone.body, last_stages))]
 
     def run(
-        self, views: Collection[str], /, images: Sequence[Tensor], targets: Any = None
+        self, views: Collection[str], /, images: Sequence[Tensor], *args: Any, **kwargs: Any
     ) -> tuple[Any, list[Detections]]:
-        transform = self.detector.transform
-        if max(transform.image_mean) <= 1 and max(transform.image_std) <= 1:
+        if (white := self._white) == 1:
             for image in images:
                 check_pixel_range(image)
-        sizes = Tap(transform, lambda output: [(output[0].tensors.shape[-2:], output[0].image_sizes)])
-        capture = Capture(self.classifiers, self.label_count, [("sizes", sizes), *self._feature_taps()], views)
+        sizes = Tap(self.detector.transform, lambda output: [(output[0].tensors.shape[-2:], output[0].image_sizes)])
+        capture = Capture(self.classifiers, self.label_count, [("sizes", sizes), *self._taps()], views)
         with capture.recording():
-            output = self.detector(images, targets)
+            output = self.detector(images, *args, **kwargs)
         [(input_size, resized)] = capture.tapped["sizes"]
+        capture.read_stages(input_size)
         found = []
         for index, (kept, image) in enumerate(zip(output, images, strict=True)):
             own = scaled(kept["boxes"], resized[index][1] / image.shape[-1], resized[index][0] / image.shape[-2])
             rows, maps = capture.rows(*capture.locate(kept["scores"])), capture.maps(index)
-            columns = kept["boxes"], kept["scores"], kept["labels"], rows, maps
-            found.append(Detections(*columns, input_boxes=own, input_size=input_size, picture=image.detach))
+            columns, picture = (kept["boxes"], kept["scores"], kept["labels"], rows, maps), partial(image.div, white)
+            found.append(Detections(*columns, input_boxes=own, input_size=input_size, picture=picture))
         return output, found
 
     def attach(self, output: Any, scores: Sequence[Scores]) -> Any:
         return [kept | each.fields() for kept, each in zip(output, scores, strict=True)]
 
-    def detect(self, images: Sequence[Image], views: Collection[str], min_confidence: float) -> list[Detections]:
-        return self.run(views, [self.as_input(to_tensor(image)) for image in images])[1]
+    def detect(
+        self, images: Sequence[Image | Tensor], views: Collection[str], min_confidence: float
+    ) -> list[Detections]:
+        pixels = [each if isinstance(each, Tensor) else pil_to_tensor(each) / (255 // self._white) for each in images]
+        return self.run(views, list(map(self.as_input, pixels)))[1]

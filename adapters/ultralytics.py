@@ -12,42 +12,19 @@ from torch import Tensor
 from ultralytics.engine.model import Model
 from ultralytics.engine.results import Results
 from ultralytics.models.yolo.detect import DetectionPredictor
+from ultralytics.utils import DEFAULT_CFG
 
 from detector_ood.capture import Adapter, Capture, Detections, Tap
 from detector_ood.capture.support import support
-from detector_ood.capture.wrapped import Scorer
-from detector_ood.core.detections import scaled
+from detector_ood.capture.wrapped import Scorer, Scoring, twin_of
+from detector_ood.core.detections import letterboxed, scaled
 from detector_ood.core.errors import OODError
-from detector_ood.core.scores import FIELDS, LOOKS_LIKE, Scores
+from detector_ood.core.scores import Scores
+from detector_ood_adapters.ultralytics_results import ScoredResults
 from detector_ood_adapters.yolo_layers import feature_taps
 
 _RESCALE_ONLY = DetectionPredictor.construct_result
 OnBatch = Callable[[list[Results], list[Detections]], list[Results]]
-
-
-class ScoredResults(Results):
-    """`Results` with the three fields, which follow it through indexing, tracking, `.cpu()` and `.numpy()`."""
-
-    def _apply(self, fn: str, *args: Any, **kwargs: Any) -> "ScoredResults":
-        result = super()._apply(fn, *args, **kwargs)
-        result.__class__ = ScoredResults
-        for name in FIELDS:
-            values = getattr(self, name)
-            if isinstance(values, Tensor) or fn == "__getitem__":
-                values = getattr(values, fn)(*args, **kwargs).reshape(-1)
-            elif fn in ("to", "cuda"):
-                values = getattr(torch.as_tensor(values), fn)(*args, **kwargs)
-            if name == "is_ood" and isinstance(values, Tensor):
-                values = values.bool()  # `.to(dtype)` is meant for the numbers
-            setattr(result, name, values)
-        if (names := vars(self).get(LOOKS_LIKE)) is not None:
-            rows = (
-                torch.arange(len(names), device=getattr(args[0], "device", None))[args[0]]
-                if fn == "__getitem__"
-                else None
-            )
-            setattr(result, LOOKS_LIKE, names if rows is None else names[rows.reshape(-1).cpu().numpy()])
-        return result
 
 
 def _classifiers(last_layer: Any) -> list[Any]:
@@ -57,7 +34,7 @@ def _classifiers(last_layer: Any) -> list[Any]:
 
 
 def _picture(result: Results) -> Tensor:
-    return torch.from_numpy(np.ascontiguousarray(result.orig_img[..., ::-1])).permute(2, 0, 1) / 255
+    return torch.from_numpy(np.ascontiguousarray(result.orig_img[..., 2::-1])).permute(2, 0, 1) / 255
 
 
 class _CapturingPredictor:
@@ -66,6 +43,7 @@ class _CapturingPredictor:
     ood_views: Collection[str]
     ood_on_batch: OnBatch
     ood_end2end: bool
+    _capture: Capture | None = None
     args: Any
     model: Any
 
@@ -93,7 +71,7 @@ class _CapturingPredictor:
     def construct_result(self, kept: Tensor, *args: Any, **kwargs: Any) -> Results:
         """The stock step only rescales corners, in place. Watching its many small writes would be most of the cost."""
         construct = super().construct_result  # type: ignore[misc]
-        if construct.__func__ is not _RESCALE_ONLY:
+        if self._capture is None or construct.__func__ is not _RESCALE_ONLY:
             return construct(kept, *args, **kwargs)
         with self._capture.trace.paused():
             result = construct(kept, *args, **kwargs)
@@ -101,7 +79,8 @@ class _CapturingPredictor:
         return result
 
     def postprocess(self, predictions: Any, pixels: Tensor, *args: Any, **kwargs: Any) -> list[Results]:
-        capture = self._capture
+        if (capture := self._capture) is None:  # a tracker is having a second look, with a looser NMS
+            return super().postprocess(predictions, pixels, *args, **kwargs)  # type: ignore[misc]
         raw = predictions
         while isinstance(raw, tuple | list):  # it comes with the feature maps, or with the masks' prototypes
             raw = raw[0]
@@ -110,14 +89,17 @@ class _CapturingPredictor:
         with capture.trace:
             results = super().postprocess(predictions, pixels, *args, **kwargs)  # type: ignore[misc]
             confidences = [result.boxes.conf for result in results]
-        del self._capture
+        self._capture = None
         height, width = pixels.shape[-2:]
         stretched = hasattr(self.model.model.model[-1], "dec_score_head")  # RT-DETR does not letterbox
         found = []
         for index, (result, scores) in enumerate(zip(results, confidences, strict=True)):
             boxes, (rows, columns) = result.boxes.xyxy, result.orig_shape
-            x, y = (width / columns, height / rows) if stretched else (min(width / columns, height / rows),) * 2
-            own = scaled(boxes, x, y) + boxes.new_tensor([width - x * columns, height - y * rows] * 2) / 2
+            own = (
+                scaled(boxes, width / columns, height / rows)
+                if stretched
+                else letterboxed(boxes, (rows, columns), (height, width))
+            )
             labels, views = result.boxes.cls.long(), capture.rows(*capture.locate(scores))
             if candidates is not None:
                 views["support"] = support(own, labels, candidates[index], raw[index, 4 : 4 + capture.width])
@@ -127,8 +109,45 @@ class _CapturingPredictor:
         return self.ood_on_batch(results, found)
 
 
+class _CapturingModel:
+    """The same weights behind a predictor of our own, which leaves the user's model and its predictor alone."""
+
+    ood_adapter: "UltralyticsAdapter"
+    ood_views: Collection[str]
+
+    def ood_on_batch(self, results: list[Results], found: list[Detections]) -> list[Results]:
+        for result, detections in zip(results, found, strict=True):
+            vars(result)["ood_detections"] = detections
+        return results
+
+    def _capturing(self, predictor: type) -> type:
+        classes = vars(self).setdefault("_predictor_classes", {})
+        if predictor not in classes:
+            settings = {"ood_views": self.ood_views, "ood_end2end": self.ood_adapter.end2end}
+            classes[predictor] = type(
+                "Predictor", (_CapturingPredictor, predictor), settings | {"ood_on_batch": self.ood_on_batch}
+            )
+        return classes[predictor]
+
+    def _smart_load(self, key: str) -> Any:
+        found = super()._smart_load(key)  # type: ignore[misc]
+        return self._capturing(found) if key == "predictor" else found
+
+    def predict(self, source: Any = None, stream: bool = False, predictor: Any = None, **kwargs: Any) -> Any:
+        return super().predict(source, stream, predictor and self._capturing(predictor), **kwargs)  # type: ignore[misc]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"predictor": None, "_predictor_classes": {}}
+
+
+class _ScoredModel(Scoring, _CapturingModel):
+    def ood_on_batch(self, results: list[Results], found: list[Detections]) -> list[Results]:
+        return self.ood_adapter.attach(results, self.ood_scorer(self.ood_adapter.checked(found)))
+
+
 class UltralyticsAdapter(Adapter):
     activation = "sigmoid"
+    arrays_are_bgr = True
 
     def __init__(self, detector: Any) -> None:
         super().__init__(detector)
@@ -143,18 +162,32 @@ class UltralyticsAdapter(Adapter):
                 "Use one with upright boxes and fixed classes."
             )
         self.label_count = last_layer.nc
-        names = [str(detector.names[label]) for label in range(last_layer.nc)]
-        self.class_names = None if names == list(map(str, range(last_layer.nc))) else names
+        self.class_names = [str(detector.names[label]) for label in range(last_layer.nc)]
+        self.channels = self.network.yaml.get("channels", 3)
         self._extractor: Any = None
 
+    def __getstate__(self) -> dict[str, Any]:
+        detector = copy.copy(self.detector)
+        detector.predictor = None  # it holds a lock
+        return vars(self) | {"detector": detector}
+
+    @property
+    def network(self) -> Any:
+        return self.detector.model
+
+    @property
+    def preparation(self) -> dict[str, str]:
+        size = np.ravel(self.detector.overrides.get("imgsz", DEFAULT_CFG.imgsz))
+        return {"imgsz": "x".join(dict.fromkeys(map(str, size)))}
+
     @cached_property
-    def _end2end(self) -> bool:
+    def end2end(self) -> bool:
         return getattr(self._as_predicted().model[-1], "end2end", False)
 
     @property
     def views(self) -> Sequence[str]:  # type: ignore[override]
         """Only a model with NMS shows its candidates."""
-        has_nms = not (self._end2end or hasattr(self.detector.model.model[-1], "dec_score_head"))
+        has_nms = not (self.end2end or hasattr(self.detector.model.model[-1], "dec_score_head"))
         return (*Adapter.views, "support") if has_nms else Adapter.views
 
     def check_eval_mode(self) -> None:
@@ -170,28 +203,17 @@ class UltralyticsAdapter(Adapter):
         predictor.setup_model(copy.deepcopy(self.detector.model), verbose=False)
         return predictor.model.model
 
-    def _twin(self, views: Collection[str], on_batch: OnBatch) -> Any:
-        """The same weights behind a predictor of our own, which leaves the user's model and its predictor alone."""
-        twin = copy.copy(self.detector)
-        twin.predictor, twin.ood_adapter = None, self
-        twin.callbacks = {event: list(callbacks) for event, callbacks in twin.callbacks.items()}
-        load = self.detector._smart_load
-        settings = {"ood_views": views, "ood_on_batch": staticmethod(on_batch), "ood_end2end": self._end2end}
-        predictor = type("Predictor", (_CapturingPredictor, load("predictor")), settings)
-        twin._smart_load = lambda key: predictor if key == "predictor" else load(key)
-        return twin
+    def _twin(self, kind: type, views: Collection[str], **attributes: Any) -> Any:
+        callbacks = {event: list(each) for event, each in self.detector.callbacks.items()}
+        own = {"predictor": None, "_predictor_classes": {}, "callbacks": callbacks}
+        return twin_of(self.detector, kind, **own, ood_adapter=self, ood_views=views, **attributes)
 
     def wrap(self, scorer: Scorer) -> Any:
-        return self._twin(scorer.views, lambda results, found: self.attach(results, scorer(self.checked(found))))
+        return self._twin(_ScoredModel, scorer.views, ood_scorer=scorer)
 
     def run(self, views: Collection[str], /, *args: Any, **kwargs: Any) -> tuple[Any, list[Detections]]:
-        def keep(results: list[Results], found: list[Detections]) -> list[Results]:
-            for result, detections in zip(results, found, strict=True):
-                vars(result)["ood_detections"] = detections
-            return results
-
-        if self._extractor is None or self._extractor[0] != set(views):
-            self._extractor = set(views), self._twin(views, keep)
+        if self._extractor is None or self._extractor[0] != (set(views), self.weights_stamp()):
+            self._extractor = (set(views), self.weights_stamp()), self._twin(_CapturingModel, views)
         results = self._extractor[1].predict(*args, **kwargs)
         return results, [vars(result).pop("ood_detections") for result in results]
 
@@ -202,4 +224,6 @@ class UltralyticsAdapter(Adapter):
         return output
 
     def detect(self, images: Sequence[Image], views: Collection[str], min_confidence: float) -> list[Detections]:
-        return self.run(views, list(images), conf=min_confidence, verbose=False, device=self.detector.device)[1]
+        # It would drop a picture's fourth channel, but takes an array as OpenCV reads one.
+        sources = [np.asarray(image)[..., [2, 1, 0, 3]] if image.mode == "RGBA" else image for image in images]
+        return self.run(views, sources, conf=min_confidence, verbose=False)[1]

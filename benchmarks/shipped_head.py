@@ -12,8 +12,8 @@ from detector_ood.core.recipe import load_recipe
 
 def main(coco_json: str) -> None:
     wanted = Wanted(views=load_recipe("default").views)
-    store = Extraction.plan(quick_detr(), coco_json, None, wanted).run(RUNS / "detr-coco")
-    fit_ood(store.folder).save(SHIPPED / "detr-resnet-50.safetensors")
+    Extraction.plan(quick_detr(), coco_json, None, wanted).run(RUNS / "detr-coco")
+    fit_ood(RUNS / "detr-coco").save(SHIPPED / "detr-resnet-50.safetensors")
 
 
 if __name__ == "__main__":

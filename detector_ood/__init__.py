@@ -8,12 +8,23 @@ if TYPE_CHECKING:
     from detector_ood.api.extract import extract
     from detector_ood.api.fit import fit_ood
     from detector_ood.api.head import OODHead
+    from detector_ood.api.supervision import to_supervision
     from detector_ood.api.wrap import wrap_with_ood
     from detector_ood.core.errors import OODError
     from detector_ood.data import load_dataset
     from detector_ood.records.records import Records
 
-__all__ = ["OODError", "OODHead", "Records", "evaluate", "extract", "fit_ood", "load_dataset", "wrap_with_ood"]
+__all__ = [
+    "OODError",
+    "OODHead",
+    "Records",
+    "evaluate",
+    "extract",
+    "fit_ood",
+    "load_dataset",
+    "to_supervision",
+    "wrap_with_ood",
+]
 
 # Names load on first use, so that `detector-ood --help` does not wait for torch.
 _MODULES = {
@@ -24,6 +35,7 @@ _MODULES = {
     "extract": "api.extract",
     "fit_ood": "api.fit",
     "load_dataset": "data",
+    "to_supervision": "api.supervision",
     "wrap_with_ood": "api.wrap",
 }
 

@@ -1,8 +1,9 @@
 """Any single-stage, two-stage or transformer detector, by its base class."""
 
 import copy
-from collections.abc import Callable, Collection, Mapping, Sequence
-from functools import cached_property, partial
+import json
+from collections.abc import Collection, Mapping, Sequence, Sized
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,16 +13,20 @@ from mmdet.models import DetectionTransformer, SingleStageDetector, TwoStageDete
 from mmdet.utils import get_test_pipeline_cfg
 from mmengine.model import BaseTTAModel
 from mmengine.registry import DefaultScope
+from mmengine.structures import InstanceData
 from PIL.Image import Image
 from torch import Tensor, nn
 
 from detector_ood.capture import Adapter, Capture, Detections, Tap
-from detector_ood.capture.wrapped import Scorer
+from detector_ood.capture.stages import STAGES, last_stages, levels, stage_names
+from detector_ood.capture.wrapped import Scorer, Scoring, twin_of
 from detector_ood.core.detections import Rows, scaled
 from detector_ood.core.errors import OODError
-from detector_ood.core.scores import Scores
+from detector_ood.core.scores import VIEWS_FIELD, Scores
 from detector_ood.data import Dataset
+from detector_ood.data.images import AS_STORED
 
+_NOT_OF_PIXELS = ("type", "meta_keys", "_scope_")
 _NO_TTA = "Test-time augmentation is not supported: a merged box has no logits of its own. Turn it off."
 
 
@@ -45,11 +50,26 @@ def _classifiers(head: nn.Module, width: int) -> list[Any]:
     ]
 
 
-def _levels(output: Any) -> list[Tensor]:
-    return [output] if isinstance(output, Tensor) else list(output)
+def _mmyolo_width(head: Any) -> int:
+    return head.num_classes if hasattr(head, "head_module") else 0
+
+
+def _stage_count(detector: Any) -> int | None:
+    stages = getattr(detector.backbone, "out_indices", None) or getattr(
+        getattr(detector, "neck", None), "in_channels", 0
+    )
+    return len(stages) if isinstance(stages, Sized) else None
+
+
+def _as_loaded(image: Image, to_float32: bool) -> np.ndarray:
+    """What OpenCV gives for such a file."""
+    pixels = np.array(image, dtype=np.float32 if to_float32 else None)
+    return pixels if pixels.ndim == 2 else np.ascontiguousarray(pixels[..., [2, 1, 0, 3][: pixels.shape[2]]])
 
 
 class MMDetAdapter(Adapter):
+    arrays_are_bgr = True
+
     def __init__(self, detector: Any) -> None:
         super().__init__(detector)
         name = type(detector).__name__
@@ -65,7 +85,7 @@ class MMDetAdapter(Adapter):
             self.width = getattr(getattr(heads[-1], "fc_cls", None), "out_features", 0)
         elif isinstance(detector, SingleStageDetector | DetectionTransformer):
             heads = [detector.bbox_head]
-            self.width = getattr(detector.bbox_head, "cls_out_channels", 0)
+            self.width = getattr(detector.bbox_head, "cls_out_channels", 0) or _mmyolo_width(detector.bbox_head)
         else:
             raise OODError(f"{name} is not supported: it is not a single-stage, two-stage or transformer box detector.")
         if _uses_soft_nms(detector.test_cfg):
@@ -75,7 +95,8 @@ class MMDetAdapter(Adapter):
             raise OODError(f"{name} is not supported: its {type(heads[-1]).__name__} has no per-box class logits.")
         self.stage_count, self.label_count = len(heads), heads[-1].num_classes
         self.activation = "sigmoid" if self.width == self.label_count else "softmax"
-        self.views = ("logits", "head", "backbone", "mid", *["neck"] * detector.with_neck)
+        self.has_one_stage = _stage_count(detector) == 1
+        self.views = ("logits", "head", *stage_names(_stage_count(detector)), *["neck"] * detector.with_neck)
 
     @property
     def class_names(self) -> Sequence[str] | None:  # type: ignore[override]
@@ -88,23 +109,23 @@ class MMDetAdapter(Adapter):
         if any(sample.get("flip") for sample in batch_data_samples):
             raise OODError(_NO_TTA)
         detector = self.detector
-        taps = [
-            ("backbone", Tap(detector.backbone, lambda output: _levels(output)[-1:])),
-            ("mid", Tap(detector.backbone, lambda output: _levels(output)[-2:][:1])),
-        ]
+        taps = [(STAGES, Tap(detector.backbone, last_stages))]
         if detector.with_neck:
-            taps.append(("neck", Tap(detector.neck, lambda output: _levels(output)[-4:])))
+            taps.append(("neck", Tap(detector.neck, lambda output: levels(output)[-4:])))
         capture = Capture(self.classifiers, self.width, taps, views)
         with capture.recording():
-            output = type(detector).predict(detector, batch_inputs, batch_data_samples, rescale=rescale)
+            output = getattr(detector, "plain_predict", detector.predict)(
+                batch_inputs, batch_data_samples, rescale=rescale
+            )
+        capture.read_stages(batch_inputs.shape[-2:])
         found = []
         for index, sample in enumerate(output):
             kept = sample.pred_instances
             boxes = kept.bboxes.float()
             own = scaled(boxes, *sample.scale_factor) if rescale else boxes
-            # A backbone may run twice (DetectoRS); its first pass is the one on the image.
-            maps = {name: levels if name == "neck" else levels[:1] for name, levels in capture.maps(index).items()}
-            columns = boxes, kept.scores, kept.labels, self._rows(capture, kept), maps
+            if rescale and (padding := sample.get("pad_param")) is not None:  # MMYOLO's: top, bottom, left, right
+                own = own + own.new_tensor([float(padding[side]) for side in (2, 0, 2, 0)])
+            columns = boxes, kept.scores, kept.labels, self._rows(capture, kept), capture.maps(index)
             size, picture = batch_inputs.shape[-2:], partial(self._picture, batch_inputs[index])
             found.append(Detections(*columns, input_boxes=own, input_size=size, picture=picture, picture_boxes=own))
         return output, found
@@ -123,30 +144,48 @@ class MMDetAdapter(Adapter):
         preprocessor = self.detector.data_preprocessor
         if getattr(preprocessor, "_enable_normalize", False):
             pixels = pixels * preprocessor.std + preprocessor.mean
-        return (pixels if getattr(preprocessor, "_channel_conversion", False) else pixels.flip(0)) / 255
+        return (pixels if getattr(preprocessor, "_channel_conversion", False) else pixels[:3].flip(0)) / 255
 
     def attach(self, output: Any, scores: Sequence[Scores]) -> Any:
         for sample, each in zip(output, scores, strict=True):
-            sample.pred_instances.set_data(each.fields())
+            fields = each.fields()
+            if each.views:  # as instances of their own, they follow indexing and `.cpu()`
+                fields[VIEWS_FIELD] = InstanceData(**each.views)
+            sample.pred_instances.set_data(fields)
         return output
 
     def wrap(self, scorer: Scorer) -> Any:
-        """A second handle on the same layers, so every MMDetection API takes it for the detector that it is."""
-        twin = copy.copy(self.detector)
-        twin.predict = ScoredPredict(type(self)(twin), lambda: scorer)
+        twin = twin_of(self.detector, _ScoredDetector, ood_scorer=scorer)
+        twin.ood_adapter = type(self)(twin)
         return twin
 
-    @cached_property
-    def _pipeline(self) -> Compose:
+    @property
+    def _steps(self) -> list[Any]:
+        """The test pipeline, whose first step loads the image."""
         if not hasattr(self.detector, "cfg"):
             raise OODError("The detector has no `cfg` to prepare images with. Build it with `init_detector`.")
-        steps = copy.deepcopy(get_test_pipeline_cfg(self.detector.cfg))
-        steps[0]["type"] = "mmdet.LoadImageFromNDArray"
-        with DefaultScope.overwrite_default_scope("mmdet"):
-            return Compose([step for step in steps if "LoadAnnotations" not in str(step["type"])])
+        return [step for step in get_test_pipeline_cfg(self.detector.cfg) if "LoadAnnotations" not in str(step["type"])]
+
+    @property
+    def image_mode(self) -> str:
+        colours = self._steps[0].get("color_type", "color")
+        return AS_STORED if colours == "unchanged" else "L" if colours.startswith("grayscale") else "RGB"
+
+    @property
+    def preparation(self) -> dict[str, str]:
+        if not hasattr(self.detector, "cfg"):
+            return {}
+        steps = [{key: each for key, each in step.items() if key not in _NOT_OF_PIXELS} for step in self._steps[1:]]
+        return {
+            "pipeline": json.dumps(list(filter(None, steps)), sort_keys=True, default=str),
+            "colours": self.image_mode,
+        }
 
     def detect(self, images: Sequence[Image], views: Collection[str], min_confidence: float) -> list[Detections]:
-        packed = [self._pipeline({"img": np.array(image)[..., ::-1].copy(), "img_id": 0}) for image in images]
+        steps = [{"type": "mmdet.LoadImageFromNDArray"}, *copy.deepcopy(self._steps[1:])]
+        with DefaultScope.overwrite_default_scope(self.detector.cfg.get("default_scope") or "mmdet"):
+            pipeline, to_float32 = Compose(steps), self._steps[0].get("to_float32", False)
+        packed = [pipeline({"img": _as_loaded(image, to_float32), "img_id": 0}) for image in images]
         data = self.detector.data_preprocessor({key: [each[key] for each in packed] for key in packed[0]}, False)
         return self.run(views, self.as_input(data["inputs"]), data["data_samples"])[1]
 
@@ -156,11 +195,11 @@ class MMDetAdapter(Adapter):
         return dataset_of(data, split)
 
 
-class ScoredPredict:
-    """Stands in for a detector's `predict`, which `forward`, `test_step` and `val_step` all call."""
+class _ScoredDetector(Scoring):
+    """`forward`, `test_step` and `val_step` all call `predict`."""
 
-    def __init__(self, adapter: MMDetAdapter, scorer: Callable[[], Scorer]) -> None:
-        self.adapter, self.scorer = adapter, scorer
+    def plain_predict(self, *args: Any, **kwargs: Any) -> Any:
+        return super().predict(*args, **kwargs)  # type: ignore[misc]
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.adapter.scored(self.scorer(), *args, **kwargs)
+    def predict(self, *args: Any, **kwargs: Any) -> Any:
+        return self.ood_adapter.scored(self.ood_scorer, *args, **kwargs)

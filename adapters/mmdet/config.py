@@ -1,45 +1,37 @@
 """The one entry that turns scoring on in a config."""
 
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 from mmdet.apis import init_detector
 from mmdet.registry import MODELS
 from mmengine import Config
+from mmengine.runner import CheckpointLoader
 
-from detector_ood.api.head import OODHead
 from detector_ood.api.scorer import HeadScorer
 from detector_ood.core.defaults import DEFAULT_RATE
 from detector_ood.core.errors import OODError
 from detector_ood.core.files import StrPath
-from detector_ood_adapters.mmdet.adapter import MMDetAdapter, ScoredPredict
+from detector_ood_adapters.mmdet.adapter import MMDetAdapter
+from detector_ood_adapters.mmengine_files import read_weights
+
+_READ = "already-read://"
 
 
-class _LateScorer:
-    """A config is built before its weights are loaded, so they are checked at the first prediction."""
-
-    def __init__(self, adapter: MMDetAdapter, head: OODHead, rate: float) -> None:
-        self.adapter, self.head, self.rate = adapter, head, rate
-        self.scorer: HeadScorer | None = None
-        self.versions: list[int] = []
-
-    def __call__(self) -> HeadScorer:
-        # Loading other weights, or training, counts up the version of each tensor that it changes.
-        versions = [layer.weight._version for layer in self.adapter.classifiers if not layer.weight.is_inference()]
-        if self.scorer is None or versions != self.versions:
-            self.scorer, self.versions = HeadScorer(self.adapter, self.head, self.rate), versions
-        return self.scorer
-
-
-def with_ood(detector: Any, flow: StrPath, false_alarm_rate: float = DEFAULT_RATE, **config: Any) -> Any:
+def with_ood(
+    detector: Any,
+    flow: StrPath,
+    false_alarm_rate: float = DEFAULT_RATE,
+    return_views: Collection[str] = (),
+    **config: Any,
+) -> Any:
     """Build the detector of type `detector` from `config`, with scoring in its `predict`.
 
-    Its class and its `state_dict` stay as they are, so existing weights load.
+    Its `state_dict` stays as it is, so existing weights load.
     """
-    model = MODELS.build({**config, "type": detector})
-    adapter = MMDetAdapter(model)
-    model.predict = ScoredPredict(adapter, _LateScorer(adapter, OODHead.load(flow), false_alarm_rate))
-    return model
+    adapter = MMDetAdapter(MODELS.build({**config, "type": detector}))
+    return adapter.wrap(HeadScorer(adapter, flow, false_alarm_rate, return_views, weights_follow=True))
 
 
 def from_config(config: StrPath, checkpoint: StrPath) -> Any:
@@ -49,6 +41,11 @@ def from_config(config: StrPath, checkpoint: StrPath) -> Any:
     settings = Config.fromfile(config)
     if "flow" in settings.model:
         settings.model.type = settings.model.pop("detector")
-        del settings.model["flow"]
-        settings.model.pop("false_alarm_rate", None)
-    return init_detector(settings, str(checkpoint), device="cpu", palette="random")
+        for key in ("flow", "false_alarm_rate", "return_views"):
+            settings.model.pop(key, None)
+    stored = read_weights(checkpoint)
+    CheckpointLoader.register_scheme(_READ, lambda *_, **__: stored, force=True)
+    try:
+        return init_detector(settings, f"{_READ}{checkpoint}", device="cpu", palette="random")
+    finally:
+        stored = {}

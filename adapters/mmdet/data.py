@@ -27,13 +27,15 @@ def dataset_of(data: Any, split: str | None) -> Dataset | None:
     """
     if isinstance(data, str | Path) and str(data).endswith(".py"):
         data = Config.fromfile(data)
+    scope = "mmdet"
     if isinstance(data, Config):
+        scope = data.get("default_scope") or scope
         key = f"{split or 'test'}_dataloader"
         if not data.get(key):
             raise OODError(f"The config has no `{key}`. Choose the split train, val or test.")
         data = data[key]
     if isinstance(data, Mapping):
-        with DefaultScope.overwrite_default_scope("mmdet"):
+        with DefaultScope.overwrite_default_scope(scope):
             data = DATASETS.build(data.get("dataset", data))
     while hasattr(data, "dataset"):  # loaders, and wrappers that repeat or mix images
         data = data.dataset

@@ -91,7 +91,8 @@ def evaluate(
     head_scores: list[Scores] = []
 
     def scored(fitted: OODHead) -> Run:
-        fitted.provenance.check_alike(tested)
+        fitted.provenance.check_alike(tested, any_preparation=True)
+        fitted.provenance.note_preparation(records.detector.preparation, tested.subject)
         fitted.provenance.check_apart(tested)
         scores = fitted(records.views, records.labels, false_alarm_rate)
         head_scores.append(scores[counted])

@@ -1,6 +1,5 @@
 """`extract`: from a detector and a data set to records."""
 
-import tempfile
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
@@ -28,7 +27,7 @@ def extract(
     min_confidence: float = MIN_CONFIDENCE,
     altered_images: int | None = None,
 ) -> Records:
-    """Detect on every image of `data` (a path or a `Dataset`), and match the boxes with its labels.
+    """Detect on every image of `data` (whatever `fit_ood` takes), and match the boxes with its labels.
 
     Args:
         out: The records are also kept in this folder, and a run that was cut short goes on where it stopped.
@@ -36,13 +35,12 @@ def extract(
         recipe: Its views are added, such as the second network's of `words` or `encoder`.
         unfamiliar: Allows data that has none of the detector's classes, which is otherwise taken for a slip.
         altered_images: How many images are run a second time, blurred, darkened or the like, for a fit to learn from.
-            Defaults to 300, and to none for the split "test" and for unfamiliar data.
+            Defaults to 300 for labelled data and the split "train"; to none for other photos and the split "test".
     """
     wanted = wanted_for(detector, split, views, recipe, altered_images, unfamiliar)
     wanted = replace(wanted, class_names=class_names, encoder=encoder or wanted.encoder, min_confidence=min_confidence)
     extraction = Extraction.plan(detector, data, split, wanted)
-    with tempfile.TemporaryDirectory() as scratch:
-        return Records.read(extraction.run(out or scratch, batch_size, shared=out is not None))
+    return Records.read(extraction.run(out, batch_size))
 
 
 def wanted_for(
@@ -54,8 +52,8 @@ def wanted_for(
     unfamiliar: bool,
 ) -> Wanted:
     """With the defaults that `extract` describes."""
-    if altered_images is None:
-        altered_images = 0 if unfamiliar or split == "test" else ALTERED_IMAGES
+    if altered_images is None and (unfamiliar or split in ("train", "test")):
+        altered_images = ALTERED_IMAGES if split == "train" else 0
     wanted = Wanted(views=views, altered_images=altered_images, unfamiliar=unfamiliar)
     if recipe is None:
         return wanted

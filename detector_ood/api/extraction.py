@@ -13,7 +13,7 @@ import numpy as np
 import torch
 import xxhash
 from PIL.Image import Image
-from torch import distributed
+from torch import Tensor, distributed
 from tqdm import tqdm
 
 from detector_ood.capture.adapter import Adapter, adapter_for
@@ -24,15 +24,16 @@ from detector_ood.core.detections import Detections
 from detector_ood.core.errors import OODError, listing
 from detector_ood.core.files import StrPath
 from detector_ood.core.fingerprint import fingerprint
+from detector_ood.core.names import names_by_label
 from detector_ood.core.provenance import DetectorInfo
 from detector_ood.core.recipe import EncoderSpec, load_recipe
 from detector_ood.core.views import LOGITS, VIEWS, Source, from_source, needs_encoder
-from detector_ood.data import Dataset, read_image
-from detector_ood.data.alterations import altered
-from detector_ood.data.images import checked_image_id
+from detector_ood.data import Dataset, Sample
+from detector_ood.data.alterations import ALTERABLE_MODES, altered
 from detector_ood.data.load import open_dataset
+from detector_ood.data.memory import from_memory
 from detector_ood.records.matching import NOTHING, Matcher, Outcome, check_class_order, pair_up
-from detector_ood.records.store import Manifest, RecordStore
+from detector_ood.records.store import Manifest, PassingStore, RecordStore, Store
 
 IMAGES_PER_SHARD = 64
 MAY_BE_FAMILIAR = (Outcome.CORRECT, Outcome.UNLABELLED)
@@ -50,26 +51,41 @@ class Wanted:
     views: Collection[str] | None = None  # those that the detector lacks are done without
     encoder: EncoderSpec | None = None
     min_confidence: float = MIN_CONFIDENCE
-    altered_images: int = ALTERED_IMAGES
+    altered_images: int | None = ALTERED_IMAGES  # None: only if the data has labels, and so is likely for a fit
     unfamiliar: bool = False  # the data may have none of the detector's classes
     cropped: Collection[Outcome] = tuple(Outcome)  # the boxes that a second network sees; the others' view is zero
 
 
 def describe(adapter: Adapter, class_names: Sequence[str] | None) -> DetectorInfo:
-    names = adapter.class_names if class_names is None else class_names
+    names = names_by_label(adapter.class_names if class_names is None else class_names)
     if names is None:
         raise OODError(
             f"The detector carries no class names. Give `class_names` (--class-names), one for each of its "
             f"{adapter.label_count} labels in order, with the background if it has one."
         )
-    if isinstance(names, str) or len(names) != adapter.label_count:
+    if len(names) != adapter.label_count:
         raise OODError(
             f"The detector has {adapter.label_count} labels, but {len(names)} names were given: {listing(names)}. "
             "Name every label in order; in torchvision, label 0 is the background."
         )
     weights = fingerprint(adapter.weights()).tolist()
     kind = type(adapter.detector).__name__
-    return DetectorInfo(kind, list(map(str, names)), adapter.activation, adapter.class_columns, weights)
+    return DetectorInfo(kind, names, adapter.activation, adapter.class_columns, weights, adapter.preparation)
+
+
+def dataset_for(
+    adapter: Adapter, data: Any, split: str | None, preferred: Sequence[str], names: Sequence[str]
+) -> Dataset:
+    """From any kind of data that users hand over. `names` are those of the detector's labels."""
+    if own_kind := adapter.dataset(data, split or next(iter(preferred), None)):
+        return own_kind
+    if isinstance(data, str | os.PathLike):
+        return open_dataset(data, split, preferred)
+    if split is not None:
+        raise OODError(f"The split {split!r} cannot be chosen from images already at hand. Give it to `load_dataset`.")
+    if isinstance(data, Dataset) and not data:
+        raise OODError("The data has no images.")
+    return data if isinstance(data, Dataset) else from_memory(data, names, adapter.arrays_are_bgr)
 
 
 @dataclass(frozen=True)
@@ -93,8 +109,7 @@ class Extraction:
         adapter = adapter_for(detector)
         adapter.check_eval_mode()
         info = describe(adapter, wanted.class_names)
-        own_kind = adapter.dataset(data, split or next(iter(preferred_splits), None))
-        dataset = own_kind or open_dataset(data, split, preferred_splits)
+        dataset = dataset_for(adapter, data, split, preferred_splits, info.class_names)
         matcher = Matcher(info.class_names, dataset.class_names)
         if dataset.labelled and not (matcher.shares_a_class or wanted.unfamiliar):
             raise OODError(
@@ -108,8 +123,8 @@ class Extraction:
         views = {LOGITS, *from_source(Source.BOX), *(wanted.views or adapter.views)}
         names = [name for name in adapter.all_views if name in views]
         embed = Encoder(wanted.encoder or load_recipe("encoder").encoder) if needs_encoder(names) else None
-        paths = tqdm([sample.image_path for sample in dataset], "Checking images", delay=2, leave=False, disable=None)
-        image_ids = list(_ahead(checked_image_id, paths))
+        samples = tqdm(dataset.samples, "Checking images", delay=2, leave=False, disable=None)
+        image_ids = list(_ahead(Sample.checked_id, samples))
         digest = xxhash.xxh3_128(repr((image_ids, dataset.labelled)).encode())
         for sample in dataset:
             digest.update(repr(sample.class_names).encode() + sample.boxes.tobytes() + sample.ignored.tobytes())
@@ -123,17 +138,17 @@ class Extraction:
             wanted.min_confidence,
             digest.hexdigest(),
             shard_count,
-            max(wanted.altered_images, 0),
+            ALTERED_IMAGES * dataset.labelled if wanted.altered_images is None else max(wanted.altered_images, 0),
         )
         return cls(adapter, dataset, image_ids, matcher, embed, manifest, wanted.cropped)
 
-    def run(self, folder: StrPath, batch_size: int = 1, shared: bool = True) -> RecordStore:
+    def run(self, folder: StrPath | None, batch_size: int = 1) -> Store:
         """Write the missing shards. Under `torchrun`, processes that share the folder divide them among themselves."""
         if batch_size < 1:
             raise OODError(f"The batch size must be at least 1, not {batch_size}.")
-        rank, world_size = _place_in_world() if shared else (0, 1)
-        store = RecordStore.create_or_resume(folder, self.manifest)
-        todo = [i for i in range(rank, self.manifest.shard_count, world_size) if not store.shard_path(i).exists()]
+        rank, world_size = _place_in_world() if folder else (0, 1)
+        store = RecordStore.create_or_resume(folder, self.manifest) if folder else PassingStore(self.manifest)
+        todo = [i for i in range(rank, self.manifest.shard_count, world_size) if not store.has_shard(i)]
         spans = {index: range(len(self.dataset))[index * IMAGES_PER_SHARD :][:IMAGES_PER_SHARD] for index in todo}
         total, begun = sum(map(len, spans.values())), replace(self, manifest=store.manifest)
         with tqdm(total=total, desc="Detecting", unit="image", disable=True if rank else None) as progress:
@@ -147,7 +162,7 @@ class Extraction:
         self._check_class_order(store)
         return store
 
-    def _check_class_order(self, store: RecordStore, shards: range | None = None) -> None:
+    def _check_class_order(self, store: Store, shards: range | None = None) -> None:
         labels, truth, outcome = store.columns("labels", "truth", "outcome", shards=shards)
         check_class_order(labels, truth, outcome, self.manifest.truth_names)
 
@@ -161,7 +176,7 @@ class Extraction:
     def _shard(self, indices: range, batch_size: int, progress: "tqdm[Any]") -> dict[str, np.ndarray]:
         columns: Columns = defaultdict(list)
         batches = [indices[start : start + batch_size] for start in range(0, len(indices), batch_size)]
-        pictures = _ahead(lambda batch: [read_image(self.dataset[index].image_path) for index in batch], batches)
+        pictures = _ahead(lambda batch: [self._input(self.dataset[index]) for index in batch], batches)
         for batch, images in zip(batches, pictures, strict=True):
             for index, image, found in zip(batch, images, self._detect(images), strict=True):
                 arrays = self._image(index, image, found)
@@ -172,13 +187,28 @@ class Extraction:
             progress.update(len(batch))
         return {name: np.concatenate(parts) for name, parts in columns.items()}
 
-    def _detect(self, images: Sequence[Image]) -> list[Detections]:
+    def _input(self, sample: Sample) -> Image | Tensor:
+        if sample.held and self.adapter.takes_tensors and sample.held.pixels.dtype.kind == "f":
+            return torch.from_numpy(sample.held.pixels.read()).permute(2, 0, 1).contiguous()
+        return sample.picture(self.adapter.image_mode)
+
+    def _altered(self, index: int, image: Image | Tensor) -> Image | None:
+        if index not in self._alteration_seeds:
+            return None
+        if isinstance(image, Tensor):
+            if len(image) not in (1, 3, 4) or not 0 <= image.min() <= image.max() <= 255:  # no camera's picture
+                return None
+            image = self.dataset[index].picture(self.adapter.image_mode)
+        return altered(image, self._alteration_seeds[index]) if image.mode in ALTERABLE_MODES else None
+
+    def _detect(self, images: Sequence[Any]) -> list[Detections]:
         views, least = [*self.manifest.views, *SCENE_VIEWS], self.manifest.min_confidence
         return [each[each.scores >= least] for each in self.adapter.checked(self.adapter.detect(images, views, least))]
 
-    def _image(self, index: int, image: Image, found: Detections) -> dict[str, np.ndarray]:
+    def _image(self, index: int, image: Image | Tensor, found: Detections) -> dict[str, np.ndarray]:
         sample, labels = self.dataset[index], found.labels.int().cpu().numpy()
-        boxes = found.boxes.float().cpu().numpy().clip(0, np.array(image.size * 2, dtype=np.float32))
+        size = image.shape[:0:-1] if isinstance(image, Tensor) else image.size
+        boxes = found.boxes.float().cpu().numpy().clip(0, np.array(size * 2, dtype=np.float32))
         outcome, truth, lies_on = self.matcher(boxes, labels, sample)
         if not self.dataset.labelled:
             outcome[:] = Outcome.UNLABELLED
@@ -191,14 +221,14 @@ class Extraction:
             "object": lies_on.astype(np.int32),
             "twin": np.full(len(found), NOTHING, dtype=np.int32),
             "image_ids": np.array([self.image_ids[index]]),
-            "scenes": scene_of(found, image)[None].half().cpu().numpy(),
+            "scenes": scene_of(found, sample.picture)[None].half().cpu().numpy(),
             "unknown_objects": np.array([self.matcher.unknown_objects(sample)], dtype=np.int32),
         }
         cropped = torch.from_numpy(np.isin(outcome, list(self.cropped)))
         views = views_of([found], self.manifest.views, self.encoder, cropped)
         twins, familiar = {name: view[:0] for name, view in views.items()}, np.isin(outcome, MAY_BE_FAMILIAR)
-        if index in self._alteration_seeds and familiar.any():
-            [again] = self._detect([altered(image, self._alteration_seeds[index])])
+        if familiar.any() and (copy := self._altered(index, image)):
+            [again] = self._detect([copy])
             ours, theirs = pair_up(
                 boxes[familiar], labels[familiar], again.boxes.float().cpu().numpy(), again.labels.cpu().numpy()
             )

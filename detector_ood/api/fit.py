@@ -1,5 +1,6 @@
 """`fit_ood`: from a detector and its data, or from their records, to a head."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -21,6 +22,7 @@ from detector_ood.fitting.fit import Material, fit_checkpoint
 from detector_ood.records.matching import Outcome
 from detector_ood.records.records import Records
 
+log = logging.getLogger(__name__)
 _EXAMPLES = (Outcome.UNKNOWN, Outcome.UNLABELLED)
 
 
@@ -40,7 +42,7 @@ def fit_ood(
 
     Args:
         detector: In evaluation mode. Or its `Records`, or their folder, with `data` left out.
-        data: A path that `load_dataset` reads, or a `Dataset`.
+        data: A path that `load_dataset` reads, a `Dataset`, or images in memory, with or without torchvision's targets.
         split: Defaults to "train" if the data has that split.
         class_names: `class_names[i]` names label `i`. Needed only where the detector carries no names.
         unknowns: A few images, or records, of things that should be flagged. They set the weights of the views.
@@ -50,12 +52,16 @@ def fit_ood(
     check_terms(recipe)
     wanted = Wanted(class_names, recipe.views, recipe.encoder, min_confidence, cropped=MAY_BE_FAMILIAR)
     if unknowns is not None:  # first, so that a slip in them does not cost the long extraction
-        source = (unknowns, None) if are_records(unknowns) else (detector, unknowns)
+        source, images = (unknowns, None) if are_records(unknowns) else (detector, unknowns)
         strange = replace(wanted, altered_images=0, unfamiliar=True, cropped=_EXAMPLES)
-        with records_of(*source, None, strange, batch_size=batch_size) as found:
-            unknowns = found if isinstance(found, Records) else Records.read(found, recipe.views)
-    with records_of(detector, data, split, wanted, TRAIN_SPLITS, batch_size) as found:
-        records, others = chosen_records(found, recipe.views, seed)
+        found = records_of(source, images, None, strange, batch_size=batch_size)
+        unknowns = found if isinstance(found, Records) else Records.read(found, recipe.views)
+    found = records_of(detector, data, split, wanted, TRAIN_SPLITS, batch_size)
+    records, others = chosen_records(found, recipe.views, seed)
+    if recipe.has_terms and not len(next(iter(records.twin_views.values()), ())):
+        log.warning(
+            "There are no altered copies, so blur or grey will raise false alarms. Extract with --altered-images 300."
+        )
     recipe, examples, names = _with_encoder_of(records, recipe), None, records.detector.class_names
     if unknowns is not None:
         records.provenance("the records").check_alike(unknowns.provenance("the examples of unknowns"))

@@ -6,12 +6,15 @@ from typing import Any
 
 import numpy as np
 import torch
+from msgspec import structs
 from torch import Tensor
 
 from detector_ood.core.copies import with_copies_grouped
 from detector_ood.core.defaults import DEFAULT_RATE
-from detector_ood.core.files import StrPath, write_whole
+from detector_ood.core.files import StrPath
 from detector_ood.core.inputs import checked_boxes, checked_views
+from detector_ood.core.names import names_by_label
+from detector_ood.core.outputs import GRAPH
 from detector_ood.core.precision import full_precision
 from detector_ood.core.provenance import Provenance
 from detector_ood.core.recipe import Recipe, load_recipe
@@ -56,14 +59,15 @@ class OODHead:
         """
         boxes, examples = checked_boxes(views, labels, image_ids), checked_boxes(*unknowns) if unknowns else None
         boxes, _ = with_copies_grouped(boxes, boxes[:0])
-        return OODHead(fit_checkpoint(Material(boxes, class_names, unknowns=examples), load_recipe(recipe), seed))
+        material = Material(boxes, names_by_label(class_names), unknowns=examples)
+        return OODHead(fit_checkpoint(material, load_recipe(recipe), seed))
 
     @staticmethod
     def load(path: StrPath) -> "OODHead":
         return OODHead(read_checkpoint(path))
 
     def save(self, path: StrPath) -> None:
-        """Write one safetensors file. If that fails, an earlier file at `path` stays whole."""
+        """Write one safetensors file. It replaces only an earlier head, which stays whole if writing fails."""
         write_checkpoint(Checkpoint(self.info, self.score, self.fit_images, self.site_images), path)
 
     def __call__(self, views: Mapping[str, Tensor], labels: Any, false_alarm_rate: float = DEFAULT_RATE) -> Scores:
@@ -105,22 +109,24 @@ class OODHead:
         Call it as `calibrate(detector, folder)`, with or without labels, `calibrate(records)`, or
         `calibrate(views, labels)`. Models that wrap this head follow at once.
         """
+        detector = self.info.detector
         if isinstance(source, Mapping):
             boxes, images = checked_boxes(source, data), self.site_images[:0]
         else:
             from detector_ood.api.sources import site_boxes  # here, so that loading a head needs no data reader
 
-            boxes = site_boxes(self.info, self._provenance(self.fit_images), source, data, split)
+            boxes, site = site_boxes(self.info, self._provenance(self.fit_images), source, data, split)
+            detector = detector and structs.replace(detector, preparation=site.preparation)
             images = boxes.images.unique()[:MAX_SEEN_IMAGES]
         views, _ = checked_views(boxes.views, boxes.labels, self.info.view_sizes)
         self.score.calibration = site_calibration(self.score, replace(boxes, views=views))
-        self.site_images = images
+        self.info, self.site_images = structs.replace(self.info, detector=detector), images
         return self
 
     def export_onnx(self, path: StrPath, false_alarm_rate: float = DEFAULT_RATE) -> None:
         """Write the head with its calibration as one ONNX file, for any number of boxes."""
         self.score.calibration.check_rate(false_alarm_rate)
-        write_whole(path, as_onnx(self.score, self.info, false_alarm_rate))
+        GRAPH.write(path, as_onnx(self.score, self.info, false_alarm_rate))
 
     @property
     def uncovered_classes(self) -> list[str]:

@@ -1,6 +1,7 @@
 """A head that has been checked against a detector, ready to score its boxes."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -14,42 +15,79 @@ from detector_ood.core.errors import OODError, listing
 from detector_ood.core.files import StrPath
 from detector_ood.core.fingerprint import fingerprint
 from detector_ood.core.scores import Scores
-from detector_ood.core.views import Source, from_source
+from detector_ood.core.views import Source, from_source, needs_encoder
 
 SHIPPED = Path(__file__).with_name("shipped")
 
 
 class HeadScorer:
-    """`head` may be a checkpoint's path, or None for the head that ships for the detector's weights."""
+    """`head` may be a checkpoint's path, or None for the head that ships for the detector's weights.
 
-    def __init__(self, adapter: Adapter, head: OODHead | StrPath | None, false_alarm_rate: float) -> None:
-        if head is None:
-            self.head = _shipped(adapter)
-        else:
-            self.head = head if isinstance(head, OODHead) else OODHead.load(head)
-            if self.head.info.detector:
-                self.head.provenance.check_weights(fingerprint(adapter.weights()))
-        self.head.score.calibration.check_rate(false_alarm_rate)
-        self.false_alarm_rate, self.views = false_alarm_rate, list(self.head.info.view_sizes)
-        if missing := [name for name in self.views if name not in adapter.all_views]:
+    With `weights_follow`, the detector's weights are still to be loaded, and are first checked at its first call.
+    """
+
+    def __init__(
+        self,
+        adapter: Adapter,
+        head: OODHead | StrPath | None,
+        false_alarm_rate: float,
+        return_views: Collection[str] = (),
+        weights_follow: bool = False,
+    ) -> None:
+        self.head = _shipped(adapter) if head is None else head if isinstance(head, OODHead) else OODHead.load(head)
+        self.adapter, self.false_alarm_rate = adapter, false_alarm_rate
+        self._stamp: list[int] | None = None
+        if not weights_follow:
+            self._check_weights()
+        adapter.serve(self.head.provenance)
+        spec, sizes = self.head.provenance.encoder, self.head.info.view_sizes
+        self._returned = [return_views] if isinstance(return_views, str) else list(return_views)
+        at_hand = [name for name in adapter.all_views if spec or not needs_encoder([name])]
+        if missing := [name for name in self._returned if name not in at_hand]:
+            raise OODError(f"There is no view {listing(missing)} to return. This model has {listing(at_hand)}.")
+        # A head of format 1 may have been given a lone stage twice.
+        self._repeats_stage = adapter.has_one_stage and sizes.get("mid") == sizes.get("backbone", 0)
+        self._read = [name for name in sizes if not (name == "mid" and self._repeats_stage)]
+        if missing := [name for name in self._read if name not in at_hand]:
             raise OODError(f"The head uses the view {listing(missing)}, which this detector lacks. Fit one for it.")
-        spec = self.head.provenance.encoder
+        self.views = list(dict.fromkeys([*self._read, *self._returned]))
         self.encoder = Encoder(spec) if spec else None
+
+    @property
+    def false_alarm_rate(self) -> float:
+        return self._rate
+
+    @false_alarm_rate.setter
+    def false_alarm_rate(self, rate: float) -> None:
+        self.head.score.calibration.check_rate(rate)
+        self._rate = rate
+
+    def _check_weights(self) -> None:
+        if self.head.info.detector and self.adapter.weights_stamp() != self._stamp:
+            self.head.provenance.check_weights(fingerprint(self.adapter.weights()))
+            self._stamp = self.adapter.weights_stamp()
 
     def __call__(self, batch: Sequence[Detections]) -> list[Scores]:
         """Each image's scores, from one pass over all boxes."""
-        counts, strong = [len(each) for each in batch], [each.scores >= self.head.info.min_confidence for each in batch]
-        judged = torch.cat(strong)
-        if some_are_weak := not judged.all():
-            batch = [each[rows] for each, rows in zip(batch, strong, strict=True)]
+        self._check_weights()
+        strong = [each.scores >= self.head.info.min_confidence for each in batch]
+        if (judged := torch.cat(strong)).all():
+            scores = self._scores(batch)
+        else:
+            scores = self._scores([each[rows] for each, rows in zip(batch, strong, strict=True)]).among(judged)
+        if self._returned:
+            scores = replace(scores, views=views_of(batch, self._returned, self.encoder))
+        return scores.split([len(each) for each in batch])
+
+    def _scores(self, batch: Sequence[Detections]) -> Scores:
         labels = torch.cat([each.labels for each in batch])
-        views = views_of(batch, self.views, self.encoder, cropped=torch.zeros(len(labels), dtype=torch.bool))
+        views = views_of(batch, self._read, self.encoder, cropped=torch.zeros(len(labels), dtype=torch.bool))
+        if self._repeats_stage:
+            views["mid"] = views["backbone"]
         if self.encoder:
-            views |= views_of(
-                batch, from_source(Source.PICTURE, self.views), self.encoder, self.head.in_doubt(views, labels)
-            )
-        scores = self.head(views, labels, self.false_alarm_rate)
-        return (scores.among(judged) if some_are_weak else scores).split(counts)
+            costly = from_source(Source.PICTURE, self._read)
+            views |= views_of(batch, costly, self.encoder, self.head.in_doubt(views, labels))
+        return self.head(views, labels, self._rate)
 
 
 def _shipped(adapter: Adapter) -> OODHead:

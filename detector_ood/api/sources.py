@@ -1,9 +1,7 @@
 """The boxes to fit or calibrate on, from records or from a detector and its data."""
 
 import logging
-import tempfile
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -16,11 +14,11 @@ from detector_ood.core.copies import copy_groups, with_copies_grouped
 from detector_ood.core.errors import OODError
 from detector_ood.core.files import MIB
 from detector_ood.core.inputs import checked_boxes, only_finite
-from detector_ood.core.provenance import Provenance
+from detector_ood.core.provenance import DetectorInfo, Provenance
 from detector_ood.records.matching import NOTHING, Outcome, check_class_order
 from detector_ood.records.records import Records
 from detector_ood.records.selection import fitting_rows, stand_in_rows
-from detector_ood.records.store import RecordStore, is_store
+from detector_ood.records.store import RecordStore, Store, is_store
 from detector_ood.score.info import HeadInfo
 
 log = logging.getLogger(__name__)
@@ -33,23 +31,19 @@ def are_records(source: Any) -> bool:
     return isinstance(source, Records) or is_store(source)
 
 
-@contextmanager
 def records_of(
     detector: Any, data: Any, split: str | None, wanted: Wanted, preferred: Sequence[str] = (), batch_size: int = 1
-) -> Iterator[Records | RecordStore]:
+) -> Records | Store:
     if are_records(detector):
         if data is not None or split is not None:
             raise OODError("Records already hold their data and split. For other images, extract records of those.")
-        yield detector if isinstance(detector, Records) else RecordStore.open(detector)
-    elif data is None:
+        return detector if isinstance(detector, Records) else RecordStore.open(detector)
+    if data is None:
         raise OODError("Give a detector together with its data, or a folder of records that `extract` wrote.")
-    else:
-        extraction = Extraction.plan(detector, data, split, wanted, preferred)
-        with tempfile.TemporaryDirectory() as scratch:
-            yield extraction.run(scratch, batch_size, shared=False)
+    return Extraction.plan(detector, data, split, wanted, preferred).run(None, batch_size)
 
 
-def chosen_records(source: Records | RecordStore, views: Collection[str], seed: int) -> tuple[Records, Records]:
+def chosen_records(source: Records | Store, views: Collection[str], seed: int) -> tuple[Records, Records]:
     """The familiar boxes and the stand-ins. From disk, only they are read, up to a fixed share of memory."""
     names = ("labels", "truth", "outcome", "scores", "boxes", "image")
     if isinstance(source, Records):
@@ -99,13 +93,14 @@ def fitting_boxes(familiar: Records, stand_ins: Records) -> tuple[Boxes, Boxes]:
     return grouped(both, torch.arange(len(rows)) >= len(familiar)), grouped(stand_ins)
 
 
-def site_boxes(info: HeadInfo, fitted: Provenance, source: Any, data: Any, split: str | None) -> Boxes:
+def site_boxes(
+    info: HeadInfo, fitted: Provenance, source: Any, data: Any, split: str | None
+) -> tuple[Boxes, DetectorInfo]:
     """Familiar boxes to calibrate a head on, from images that it was not fitted on."""
     names, views = info.class_names if info.detector else None, list(info.view_sizes)
     wanted = Wanted(names, views, fitted.encoder, info.min_confidence, altered_images=0, cropped=MAY_BE_FAMILIAR)
-    with records_of(source, data, split, wanted, preferred=("val",)) as found:
-        records, _ = chosen_records(found, views, seed=0)
+    records, _ = chosen_records(records_of(source, data, split, wanted, preferred=("val",)), views, seed=0)
     site = records.provenance("the site")
-    fitted.check_alike(site)
+    fitted.check_alike(site, any_preparation=True)
     fitted.check_apart(site, "would raise its false alarms")
-    return boxes_of(records[records.scores >= info.min_confidence])
+    return boxes_of(records[records.scores >= info.min_confidence]), records.detector

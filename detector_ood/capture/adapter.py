@@ -14,6 +14,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from detector_ood.capture.wrapped import Scorer, WrappedDetector
 from detector_ood.core.detections import Detections, Rows
 from detector_ood.core.errors import OODError, listing
+from detector_ood.core.provenance import Provenance
 from detector_ood.core.scores import Scores
 from detector_ood.core.views import LOGITS, Source, from_source
 from detector_ood.data import Dataset
@@ -28,6 +29,10 @@ class Adapter(ABC):
     class_names: Sequence[str] | None = None  # by label, if the detector carries them
     label_count: int
     activation = "softmax"  # or "sigmoid": what turns its logits into scores
+    has_one_stage = False  # its trunk returns a single map
+    channels = 3  # of the images that it takes
+    arrays_are_bgr = False  # how its users hand it an image as an array
+    takes_tensors = False  # whether `detect` also takes (C, H, W) float tensors, which it passes on as they are
 
     def __init__(self, detector: Any) -> None:
         self.detector = detector
@@ -42,12 +47,28 @@ class Adapter(ABC):
 
     @abstractmethod
     def detect(self, images: Sequence[Image], views: Collection[str], min_confidence: float) -> list[Detections]:
-        """Detect on RGB pictures, prepared as the framework prepares them. Weaker boxes may be left out."""
+        """Detect on pictures in `image_mode`, prepared as the framework prepares them. Weaker boxes may be left out."""
 
     @property
     def class_columns(self) -> tuple[int, int]:
         """The range of logits that are classes, and not background or objectness. It ends at the last label."""
         return 0, self.label_count
+
+    @property
+    def image_mode(self) -> str:
+        """Pillow's."""
+        if mode := {1: "L", 3: "RGB", 4: "RGBA"}.get(self.channels):
+            return mode
+        raise OODError(f"Image files cannot fill the detector's {self.channels} channels. Give the images as tensors.")
+
+    @property
+    def preparation(self) -> dict[str, str]:
+        """The settings by which `detect` turns an image into the network's input. Records and heads note them."""
+        return {}
+
+    def serve(self, fitted: Provenance) -> None:
+        """Called once with where a head came from, before it scores this detector's boxes."""
+        fitted.note_preparation(self.preparation, "this detector")
 
     def wrap(self, scorer: Scorer) -> Any:
         """What `wrap_with_ood` returns."""
@@ -81,6 +102,20 @@ class Adapter(ABC):
     def weights(self) -> Iterable[Tensor]:
         """The tensors that tell this detector from another."""
         return [each for each in self.detector.state_dict().values() if isinstance(each, Tensor)]
+
+    @property
+    def network(self) -> Any:
+        return self.detector
+
+    def weights_stamp(self) -> list[int]:
+        """Quick to take, and another once weights have been loaded or trained."""
+        if vars(self).get("_stamped", (None,))[0] is not (network := self.network):
+            self._stamped = (
+                network,
+                [(each._parameters, name) for each in network.modules() for name in each._parameters],
+            )
+        weights = [table.get(name) for table, name in self._stamped[1]]
+        return [id(each) + (0 if each is None or each.is_inference() else each._version) for each in weights]
 
     def dataset(self, data: Any, split: str | None) -> Dataset | None:
         """The framework's own kind of data set as a `Dataset`, or None if `data` is not of that kind."""

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from detector_ood.capture.hooks import Listener, listening
 from detector_ood.capture.lookups import LOST
+from detector_ood.capture.stages import STAGES, stage_views
 from detector_ood.capture.trace import Preserved, Trace
 from detector_ood.core.detections import Rows
 from detector_ood.core.errors import OODError
@@ -100,10 +101,15 @@ class Capture:
     @property
     def calls(self) -> list[tuple[Tensor | None, Tensor]]:
         """The classifiers' inputs and outputs, as they were at the time."""
-        return [(features and features.values, logits.values) for features, logits in self._calls]
+        return [(features.values if features else None, logits.values) for features, logits in self._calls]
 
     def _on_tap(self, name: str, tap: Tap, args: tuple[Any, ...], output: Any) -> None:
         self.tapped[name] += tap.keep(output)
+
+    def read_stages(self, input_size: Sequence[int]) -> None:
+        """Take `backbone` and `mid` from the tap `STAGES`. If the trunk ran twice, its first pass saw the image."""
+        if passes := self.tapped.get(STAGES):
+            self.tapped.update(stage_views(passes[0], input_size))
 
     def maps(self, image: int) -> Mapping[str, list[Tensor]]:
         """One image's (C, H, W) feature maps, by view."""

@@ -58,7 +58,8 @@ class Encoder:
     def crops(self, picture: Tensor, boxes: Tensor) -> Tensor:
         from torchvision.ops import roi_align  # here: on old torch, importing it also starts any ONNX Runtime
 
-        _, height, width = picture.shape
+        channels, height, width = picture.shape
+        picture = picture[:3] if channels >= 3 else picture[:1].expand(3, -1, -1)
         limits = torch.tensor([width, height] * 2, device=boxes.device)
         boxes = boxes.detach().float().nan_to_num().clamp(min=0).minimum(limits)
         if self.spec.context:

@@ -75,7 +75,7 @@ def _view(lookups: Lookups, call: Call) -> Traced:
     for index, part in enumerate([call.result] if is_one else call.result):
         if take_view is None:  # positions in the source are then places in its memory
             layout = Layout(part.shape, part.stride(), part.storage_offset() - source.storage_offset())
-            yield part, lambda at, layout=layout: lookup(layout.places(at))  # type: ignore[misc]
+            yield part, lambda at, layout=layout: lookup(layout.places(at))
         else:
             take_part = take_view if is_one else lambda x, index=index: take_view(x)[index]  # type: ignore[misc]
             yield part, _through_view(lookup, source.shape, take_part)

@@ -104,8 +104,8 @@ class Trace(TorchFunctionMode):
             return result  # arithmetic in place with a constant moves nothing
         traced = list(rule(lookups, Call(func, args, kwargs, result))) if rule else []
         for target in targets:
-            if lookup := next((lookup for tensor, lookup in traced if tensor is target), None):
-                lookups.write(target, ..., lookup, target.shape)
+            if own := next((lookup for tensor, lookup in traced if tensor is target), None):
+                lookups.write(target, ..., own, target.shape)
             else:
                 lookups.write(target)
         for tensor, lookup in traced:

@@ -71,11 +71,11 @@ def _embedded(batch: Sequence[Detections], embed: Embed, cropped: Tensor | None)
     return view
 
 
-def scene_of(detections: Detections, image: Image) -> Tensor:
+def scene_of(detections: Detections, image: Callable[[], Image]) -> Tensor:
     """A vector for the whole image: a feature map's mean, or for a detector without one, a thumbnail."""
     levels = next((detections.maps[name] for name in SCENE_VIEWS if detections.maps.get(name)), None)
     if levels is None:
-        return torch.from_numpy(np.array(image.resize((8, 8), Resampling.BOX))).flatten() / 255
+        return torch.from_numpy(np.array(image().resize((8, 8), Resampling.BOX))).flatten() / 255
     means = levels[0].float().mean((1, 2))
     return normalize(adaptive_avg_pool1d(means[None], min(len(means), _SCENE_WIDTH)))[0]
 

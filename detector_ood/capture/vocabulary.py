@@ -18,9 +18,9 @@ from detector_ood.capture.encoder import quickest_dtype
 from detector_ood.capture.hub import from_hub
 from detector_ood.core.errors import require
 from detector_ood.core.files import write_whole
+from detector_ood.core.names import name_key
 from detector_ood.core.recipe import EncoderSpec
 from detector_ood.core.vocabulary import Vocabulary
-from detector_ood.data.dataset import name_key
 
 _PROMPT = "a photo of a {}."
 _BATCH = 32

@@ -1,6 +1,7 @@
-"""The wrapped detector, for frameworks whose detectors are simply called."""
+"""What every wrapped model has, and the one for frameworks whose detectors are simply called."""
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any, Protocol
 
 from torch import nn
@@ -13,11 +14,47 @@ class Scorer(Protocol):
     """All that an adapter knows of a head."""
 
     views: list[str]  # those that it reads
+    false_alarm_rate: float
 
     def __call__(self, batch: Sequence[Detections]) -> list[Scores]: ...
 
 
-class WrappedDetector(nn.Module):
+class Scoring:
+    ood_adapter: Any
+    ood_scorer: Scorer
+
+    @property
+    def false_alarm_rate(self) -> float:
+        return self.ood_scorer.false_alarm_rate
+
+    @false_alarm_rate.setter
+    def false_alarm_rate(self, rate: float) -> None:
+        self.ood_scorer.false_alarm_rate = rate
+
+
+@cache
+def mixed(mixin: type, base: type) -> type:
+    """A framework's own class with our methods in front, under its own name. Its objects can be copied and pickled."""
+
+    def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
+        state = self.__getstate__() if hasattr(self, "__getstate__") else vars(self)
+        return _blank, (mixin, base), state
+
+    return type(base.__name__, (mixin, base), {"__reduce_ex__": reduce, "__module__": base.__module__})
+
+
+def _blank(mixin: type, base: type) -> Any:
+    return object.__new__(mixed(mixin, base))
+
+
+def twin_of(model: Any, mixin: type, /, **attributes: Any) -> Any:
+    """A second handle on the same layers, which every API of the framework takes for the model that it is."""
+    twin = object.__new__(type(model)) if isinstance(model, mixin) else _blank(mixin, type(model))
+    vars(twin).update(vars(model), **attributes)
+    return twin
+
+
+class WrappedDetector(Scoring, nn.Module):
     """Called as `detector` is. `.to`, `.half` and `.eval` reach the detector; the head stays in float32."""
 
     def __init__(self, adapter: Any, scorer: Scorer) -> None:

@@ -16,6 +16,7 @@ from detector_ood.cli.options import (
     Rename,
     Seeds,
     Settings,
+    SkipMissing,
     Split,
     check_output,
     comma_list,
@@ -24,7 +25,8 @@ from detector_ood.cli.options import (
 )
 from detector_ood.core.defaults import DEFAULT_RATE, MIN_CONFIDENCE
 from detector_ood.core.errors import OODError, require
-from detector_ood.core.files import check_writable, refuse_overwriting, write_whole
+from detector_ood.core.files import check_writable, refuse_overwriting
+from detector_ood.core.outputs import ABLATION, FIGURES, PICTURE, REPORT, TOY_FIGURES
 
 TrainRecords = Annotated[Path, Argument(help="Records to fit on.")]
 Folder = Annotated[Path, Option("--out", "-o", help="The folder to write to.")]
@@ -52,6 +54,7 @@ def evaluate(
     false_alarm_rate: Rate = DEFAULT_RATE,
     class_names: ClassNames = None,
     rename: Rename = None,
+    skip_missing: SkipMissing = False,
     device: Device = None,
 ) -> None:
     """Measure how well methods tell correct boxes from unknown ones (split: test)."""
@@ -63,15 +66,17 @@ def evaluate(
     from detector_ood.core.views import Source, from_source
     from detector_ood.records.records import Records
 
-    check_output(json, ".json")
-    check_output(html, ".html", ".htm")
-    _refuse_other_json(json)
+    check_output(json, FIGURES, ".json")
+    check_output(html, REPORT, ".html", ".htm")
     refuse_overwriting([json, html], [data, flow, train, unfamiliar])
     if html:
         require("jinja2")
         require("matplotlib")
     head, names = OODHead.load(flow) if flow else None, comma_list(methods) if methods else []
-    sources, variants = Sources(detector, class_names, rename, device), load_recipe(recipe, settings or ())
+    sources, variants = (
+        Sources(detector, class_names, rename, device, skip_missing),
+        load_recipe(recipe, settings or ()),
+    )
     views = views_needed(head, names, variants, fitted=train is not None)
     encoder = (head.provenance.encoder if head else None) or encoder_needed(names)
     if head:
@@ -106,18 +111,9 @@ def evaluate(
     )
     print(evaluation)
     if json:
-        write_whole(json, evaluation.to_json())
+        FIGURES.write(json, evaluation.to_json())
     if html:
-        write_whole(html, evaluation.to_html())
-
-
-def _refuse_other_json(path: Path | None) -> None:
-    """A data set's folder names its annotation files only by holding them."""
-    from detector_ood.data.coco import is_coco
-    from detector_ood.records.store import MANIFEST
-
-    if path and path.is_file() and (is_coco(path) or path.name == MANIFEST):
-        raise OODError(f"The output {path} holds annotations or records, which would be lost. Choose another path.")
+        REPORT.write(html, evaluation.to_html())
 
 
 def split(
@@ -130,15 +126,20 @@ def split(
     train_share: Annotated[float, Option(min=0, max=1, help="Of the images with only known classes.")] = 0.6,
     val_share: Annotated[float, Option(min=0, max=1, help="Of the same; with a test set, all the rest.")] = 0.2,
     seed: int = 0,
+    skip_missing: SkipMissing = False,
 ) -> None:
     """Write an open-set split as COCO files: no unknown object in train or val."""
     from detector_ood.data import load_dataset
     from detector_ood.data.openset import PROTOCOLS, open_set_split, write_coco
 
-    test_set = load_dataset(test or data, test_split) if test or test_split else None
+    test_set = load_dataset(test or data, test_split, skip_missing=skip_missing) if test or test_split else None
     shares = {"train": train_share, "val": 1 - train_share if test_set else val_share}
     splits = open_set_split(
-        load_dataset(data, split), PROTOCOLS.get(known) or comma_list(known), shares, test_set, seed
+        load_dataset(data, split, skip_missing=skip_missing),
+        PROTOCOLS.get(known) or comma_list(known),
+        shares,
+        test_set,
+        seed,
     )
     paths = {name: out / f"instances_{name}.json" for name, part in splits.items() if part}
     if taken := [path for path in paths.values() if path.exists()]:
@@ -157,7 +158,8 @@ def toy(
     out: Folder = Path("runs/toy"),
 ) -> None:
     """The paper's Table 1 and its figures, on three 2-D densities."""
-    _prepare_for_plots(out)
+    _prepare_for_plots(out, "toy")
+    TOY_FIGURES.check(out / "toy.json")
     from detector_ood.paper.table1 import MODELS, toy_tables
 
     show(*toy_tables(comma_list(models) if models else MODELS, seeds, settings or [], out))
@@ -170,14 +172,14 @@ def tsne(
     out: Folder = Path("runs/tsne"),
 ) -> None:
     """Draw t-SNE of the logits and of the flows' latents."""
-    _prepare_for_plots(out)
+    _prepare_for_plots(out, "tsne")
     from detector_ood.core.recipe import load_recipe
     from detector_ood.paper.latents import tsne_figure
     from detector_ood.records.records import Records
 
     chosen = load_recipe(recipe)
     records = Records.load(train, chosen.views), Records.load(test, chosen.views) if test else None
-    write_whole(out / "tsne.png", tsne_figure(*records, chosen))
+    PICTURE.write(out / "tsne.png", tsne_figure(*records, chosen))
     print(f"Wrote {out / 'tsne.png'}")
 
 
@@ -193,7 +195,8 @@ def ablate(
     out: Folder = Path("runs/ablation"),
 ) -> None:
     """Vary one setting at a time, against AUROC, size and time."""
-    _prepare_for_plots(out)
+    _prepare_for_plots(out, "ablation")
+    ABLATION.check(out / "ablation.json")
     from detector_ood.core.recipe import load_recipe
     from detector_ood.paper.ablation import SWEEPS, ablation_table
     from detector_ood.records.records import Records
@@ -204,6 +207,8 @@ def ablate(
     )
 
 
-def _prepare_for_plots(out: Path) -> None:
+def _prepare_for_plots(out: Path, name: str) -> None:
     require("matplotlib")
-    check_writable(out / "figure.png")
+    check_writable(out / f"{name}.png")
+    for picture in out.glob(f"{name}*.png"):
+        PICTURE.check(picture)

@@ -17,12 +17,14 @@ from detector_ood.cli.options import (
     RecipeName,
     Rename,
     Settings,
+    SkipMissing,
     Split,
     check_output,
     show,
 )
 from detector_ood.core.defaults import DEFAULT_RATE, MIN_CONFIDENCE
 from detector_ood.core.files import refuse_overwriting
+from detector_ood.core.outputs import GRAPH, HEAD
 
 Checkpoint = Annotated[Path, Option("--out", "-o", help="The checkpoint to write.")]
 
@@ -41,6 +43,7 @@ def fit(
     min_confidence: MinConfidence = MIN_CONFIDENCE,
     class_names: ClassNames = None,
     rename: Rename = None,
+    skip_missing: SkipMissing = False,
     batch_size: BatchSize = 1,
     device: Device = None,
 ) -> None:
@@ -50,11 +53,9 @@ def fit(
     from detector_ood.cli.sources import Sources
     from detector_ood.core.recipe import load_recipe
     from detector_ood.reports.tables import head_tables
-    from detector_ood.score.checkpoint import check_replaceable
 
-    check_output(out, ".safetensors")
-    check_replaceable(out)
-    sources, chosen = Sources(detector, class_names, rename, device), load_recipe(recipe, settings or ())
+    check_output(out, HEAD, ".safetensors")
+    sources, chosen = Sources(detector, class_names, rename, device, skip_missing), load_recipe(recipe, settings or ())
     dataset = None if sources.are_records(data, split) else sources.dataset(data, split, TRAIN_SPLITS)
     examples = sources.later(unknowns, None, (), chosen.views, chosen.encoder, unfamiliar=True)() if unknowns else None
     if dataset is None:
@@ -84,18 +85,17 @@ def calibrate(
     detector: Detector = None,
     split: Split = None,
     rename: Rename = None,
+    skip_missing: SkipMissing = False,
     device: Device = None,
 ) -> None:
     """Reset a head's false-alarm rate from familiar images of a new site."""
     from detector_ood.api.head import OODHead
     from detector_ood.cli.sources import Sources
     from detector_ood.reports.tables import head_tables
-    from detector_ood.score.checkpoint import check_replaceable
 
-    check_output(out, ".safetensors")
+    check_output(out, HEAD, ".safetensors")
     refuse_overwriting([out], [checkpoint])
-    check_replaceable(out)
-    head, sources = OODHead.load(checkpoint), Sources(detector, None, rename, device)
+    head, sources = OODHead.load(checkpoint), Sources(detector, None, rename, device, skip_missing)
     if sources.are_records(data, split):
         head.calibrate(data)
     else:
@@ -129,7 +129,7 @@ def export(
     """Write a head and its calibration as one ONNX file."""
     from detector_ood.api.head import OODHead
 
-    check_output(out, ".onnx")
+    check_output(out, GRAPH, ".onnx")
     refuse_overwriting([out], [checkpoint])
     head = OODHead.load(checkpoint)
     head.export_onnx(out, false_alarm_rate)

@@ -14,6 +14,7 @@ from detector_ood.cli.options import (
     MinConfidence,
     Rate,
     Rename,
+    SkipMissing,
     Split,
     comma_list,
 )
@@ -52,12 +53,11 @@ def extract(
     min_confidence: MinConfidence = MIN_CONFIDENCE,
     altered_images: Annotated[
         int | None,
-        Option(
-            min=0, help=f"Images to run again, blurred or the like. Default: {ALTERED_IMAGES}; none for the split test."
-        ),
+        Option(min=0, help=f"Images to run again, blurred or the like. Default: {ALTERED_IMAGES} of data to fit on."),
     ] = None,
     class_names: ClassNames = None,
     rename: Rename = None,
+    skip_missing: SkipMissing = False,
     batch_size: BatchSize = 1,
     device: Device = None,
 ) -> None:
@@ -69,7 +69,7 @@ def extract(
     from detector_ood.api.extraction import Extraction
     from detector_ood.cli.sources import Sources
 
-    sources = Sources(detector, class_names, rename, device)
+    sources = Sources(detector, class_names, rename, device, skip_missing)
     dataset = sources.dataset(data, split)
     wanted = wanted_for(
         sources.adapter, split, comma_list(views) if views else None, recipe, altered_images, unfamiliar

@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from detector_ood.core.errors import OODError
+from detector_ood.core.outputs import Kind
 
 if TYPE_CHECKING:
     from detector_ood.reports.tables import Table
 
-DETECTOR_HELP = "A Hugging Face name, file.py:function, or MMDetection's config.py:checkpoint.pth."
+DETECTOR_HELP = "A Hugging Face name, Ultralytics' best.pt, file.py:function, or MMDetection's config.py:weights.pth."
 Detector = Annotated[str | None, Option("--detector", "-d", help=f"{DETECTOR_HELP} Not needed with records.")]
 Data = Annotated[Path, Argument(help="A data set (COCO, VOC, YOLO, or plain images), or a folder of records.")]
 Head = Annotated[Path, Argument(help="A head's checkpoint.")]
@@ -21,6 +22,7 @@ ClassNames = Annotated[
 ]
 Rename = Annotated[list[str] | None, Option(metavar="OLD=NEW", help="Call a class of the data as the detector does.")]
 Device = Annotated[str | None, Option(help="Where the detector runs. Default: a GPU if there is one.")]
+SkipMissing = Annotated[bool, Option("--skip-missing", help="Leave out listed images that are not there.")]
 BatchSize = Annotated[int, Option(min=1, help="Images a batch.")]
 MinConfidence = Annotated[float, Option(help="Weaker boxes are not fitted on, and will not be judged.")]
 Rate = Annotated[float, Option("--false-alarm-rate", help="The share of familiar boxes that may be flagged.")]
@@ -47,11 +49,9 @@ def show(*tables: "Table") -> None:
     print(as_text(tables))
 
 
-def check_output(path: Path | None, *suffixes: str) -> None:
+def check_output(path: Path | None, kind: Kind, *suffixes: str) -> None:
     """Refuse, before the work and not after it, an output that cannot be written or whose name suggests a slip."""
-    from detector_ood.core.files import check_writable
-
     if path is not None:
         if path.suffix.lower() not in suffixes:
             raise OODError(f"The output {path} should end in {suffixes[0]}.")
-        check_writable(path)
+        kind.check(path)

@@ -10,7 +10,7 @@ from detector_ood.api.sources import TRAIN_SPLITS
 from detector_ood.capture.adapter import Adapter, adapter_for
 from detector_ood.cli.detectors import load_detector
 from detector_ood.cli.options import comma_list, pairs
-from detector_ood.core.defaults import MIN_CONFIDENCE
+from detector_ood.core.defaults import ALTERED_IMAGES, MIN_CONFIDENCE
 from detector_ood.core.errors import OODError
 from detector_ood.core.fingerprint import fingerprint
 from detector_ood.core.recipe import EncoderSpec
@@ -23,9 +23,14 @@ class Sources:
     """Loads the detector only if some data is not records yet, and only after that data has been read."""
 
     def __init__(
-        self, detector: str | None, class_names: str | None, rename: list[str] | None, device: str | None
+        self,
+        detector: str | None,
+        class_names: str | None,
+        rename: list[str] | None,
+        device: str | None,
+        skip_missing: bool = False,
     ) -> None:
-        self._detector, self._device = detector, device
+        self._detector, self._device, self._skip_missing = detector, device, skip_missing
         self._class_names = comma_list(class_names) if class_names else None
         self._rename = pairs(rename or [])
         self.settled_names: Sequence[str] | None = None  # those of a head or of records, which new records must share
@@ -50,7 +55,7 @@ class Sources:
 
     def dataset(self, path: Path, split: str | None, preferred: Sequence[str] = (), unfamiliar: bool = False) -> Any:
         own_kind = self.adapter.dataset(path, split or next(iter(preferred), None)) if path.suffix == ".py" else None
-        dataset = own_kind or open_dataset(path, split, preferred)
+        dataset = own_kind or open_dataset(path, split, preferred, self._skip_missing)
         rename = {old: new for old, new in self._rename.items() if not unfamiliar or old in dataset.class_names}
         return dataset.renamed(rename) if rename else dataset
 
@@ -64,6 +69,7 @@ class Sources:
             raise OODError(f"{path} holds records, whose split and class names are settled. Give those to `extract`.")
         if self._detector:
             store.provenance.check_weights(self.fingerprint)
+            store.provenance.check_preparation(self.adapter.preparation, "this detector")
         self.settled_names = made_by.class_names
         return True
 
@@ -82,7 +88,7 @@ class Sources:
             return lambda: Records.load(path, views)
         data = self.dataset(path, split, preferred, unfamiliar)
         options: dict[str, Any] = {"unfamiliar": unfamiliar, "min_confidence": min_confidence}
-        options["altered_images"] = None if preferred == TRAIN_SPLITS else 0  # only a fit has use for them
+        options["altered_images"] = ALTERED_IMAGES * (preferred == TRAIN_SPLITS)  # only a fit has use for them
         return lambda: extract(
             self.adapter, data, class_names=self.class_names(), views=views, encoder=encoder, **options
         )

@@ -57,9 +57,9 @@ def _chains(alike: np.ndarray) -> Tensor:
     """Connected components, each under its lowest index."""
     groups = np.arange(len(alike))
     np.fill_diagonal(alike, False)
-    waiting = alike.any(1)
+    waiting = np.asarray(alike.any(1))
     for first in np.flatnonzero(waiting):
-        reached = [first] if waiting[first] else []
+        reached = [int(first)] if waiting[first] else []
         while len(reached):
             groups[reached], waiting[reached] = first, False
             reached = np.flatnonzero(alike[reached].any(0) & waiting).tolist()

@@ -73,5 +73,12 @@ class Detections:
         return [*self.rows, *pooled, *from_source(Source.BOX), *cropped]
 
 
+def letterboxed(boxes: Tensor, image_size: Sequence[int], input_size: Sequence[int]) -> Tensor:
+    """An image's boxes, once it is scaled to fit the input and centred in it. Sizes are height and width."""
+    gain = min(input_size[0] / image_size[0], input_size[1] / image_size[1])
+    top, left = ((outer - gain * inner) / 2 for outer, inner in zip(input_size, image_size, strict=True))
+    return torch.add(boxes.new_tensor([left, top, left, top], dtype=torch.float32), boxes.detach(), alpha=gain)
+
+
 def scaled(boxes: Tensor, x: float, y: float) -> Tensor:
     return boxes.detach().float() * boxes.new_tensor([x, y, x, y], dtype=torch.float32)

@@ -5,6 +5,8 @@ from importlib import import_module
 from itertools import islice
 from types import ModuleType
 
+_HARMLESS = "\n\u00a0\u2009\u202f\u3000\u200c\u200d"  # spaces and joiners that ordinary names have
+
 
 class OODError(ValueError):
     """Something a user can put right. The message names the cause and the remedy."""
@@ -18,7 +20,7 @@ def listing(items: Iterable[object], limit: int = 8) -> str:
 
 def printable(text: object) -> str:
     """Users' text with its control characters spelt out, so that a name cannot steer a terminal."""
-    return "".join(char if char.isprintable() or char == "\n" else repr(char)[1:-1] for char in str(text))
+    return "".join(char if char.isprintable() or char in _HARMLESS else repr(char)[1:-1] for char in str(text))
 
 
 def require(module: str, package: str | None = None, *, extra: str | None = None) -> ModuleType:

@@ -1,6 +1,7 @@
 """Where boxes came from: which weights found them, how they were prepared, and in which images."""
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import msgspec
@@ -10,6 +11,8 @@ from detector_ood.core.errors import OODError, listing
 from detector_ood.core.fingerprint import difference
 from detector_ood.core.recipe import EncoderSpec
 
+log = logging.getLogger(__name__)
+
 
 class DetectorInfo(msgspec.Struct, frozen=True):
     name: str
@@ -17,6 +20,7 @@ class DetectorInfo(msgspec.Struct, frozen=True):
     activation: str
     class_columns: tuple[int, int]  # the range of logits that are classes
     fingerprint: list[list[float]]
+    preparation: dict[str, str] = {}  # the settings that turned images into its input; empty if they are not known
 
     @property
     def first_class(self) -> int:
@@ -48,10 +52,29 @@ class Provenance:
                 f"{listing(self.detector.class_names, 5)}) than {subject}: {reason}. Use the same weights for both."
             )
 
-    def check_alike(self, other: "Provenance") -> None:
+    def other_preparation(self, preparation: Mapping[str, str], subject: str) -> str | None:
+        """In words, how images were prepared otherwise, or None if they were not."""
+        own = self.detector.preparation if self.detector else {}
+        if not (changed := [name for name in own if own[name] != preparation.get(name, own[name])]):
+            return None
+        ours, theirs = (", ".join(f"{name}={each[name]}" for name in changed) for each in (own, preparation))
+        return f"Images were prepared with {ours} for {self.subject}, but with {theirs} for {subject}."
+
+    def check_preparation(self, preparation: Mapping[str, str], subject: str) -> None:
+        if reason := self.other_preparation(preparation, subject):
+            raise OODError(f"{reason} Use one setting for both, or extract anew into another folder.")
+
+    def note_preparation(self, preparation: Mapping[str, str], subject: str) -> None:
+        """For a head, which may be tried on anything."""
+        if reason := self.other_preparation(preparation, subject):
+            log.warning("%s The false-alarm rate holds for the first only, until you calibrate.", reason)
+
+    def check_alike(self, other: "Provenance", any_preparation: bool = False) -> None:
         """Raise unless the views of both mean the same."""
         if other.detector:
             self.check_weights(other.detector.fingerprint, other.subject)
+            if not any_preparation:
+                self.check_preparation(other.detector.preparation, other.subject)
         if self.encoder and other.encoder and self.encoder != other.encoder:
             raise OODError(
                 f"{self._opening} came from {self.encoder}, but {other.subject} from {other.encoder}. "

@@ -1,7 +1,8 @@
 """What a head says about some boxes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -10,7 +11,23 @@ import torch
 from torch import Tensor
 
 FIELDS = ("ood_log_likelihood", "ood_p_value", "is_ood")
-LOOKS_LIKE = "ood_looks_like"
+LOOKS_LIKE, VIEWS_FIELD = "ood_looks_like", "ood_views"
+ALL_FIELDS = (*FIELDS, LOOKS_LIKE, VIEWS_FIELD)
+
+
+def map_fields(function: Callable[..., Any], *fields: Mapping[str, Any]) -> dict[str, Any]:
+    """`function` of each field's arrays, also of those in the dictionary of views."""
+    return {
+        name: (partial(map_fields, function) if isinstance(first, Mapping) else function)(
+            *(each[name] for each in fields)
+        )
+        for name, first in fields[0].items()
+    }
+
+
+def rows_of(values: Any, rows: Any) -> Any:
+    """Of a tensor or an array, by an index of either kind."""
+    return values[rows.cpu().numpy() if torch.is_tensor(rows) and not torch.is_tensor(values) else rows]
 
 
 @dataclass(frozen=True)
@@ -23,18 +40,18 @@ class Scores:
     is_ood: Tensor
     parts: Tensor  # (N, V): what each of `view_names` adds to `log_likelihood`
     looks_like: np.ndarray | None = None  # with the recipe `words`: a name, or "" where the model was not asked
+    views: dict[str, Tensor] | None = None  # those that the user asked to have returned
 
     def __len__(self) -> int:
         return len(self.is_ood)
 
     def __getitem__(self, rows: Any) -> "Scores":
-        columns = (each[rows] for each in (self.log_likelihood, self.p_value, self.is_ood, self.parts))
-        names = self.looks_like
-        return Scores(
-            self.view_names,
-            *columns,
-            None if names is None else names[rows.cpu().numpy() if torch.is_tensor(rows) else rows],
+        total, p_value, is_ood, parts = (
+            each[rows] for each in (self.log_likelihood, self.p_value, self.is_ood, self.parts)
         )
+        names = None if self.looks_like is None else rows_of(self.looks_like, rows)
+        views = self.views and {key: each[rows] for key, each in self.views.items()}
+        return Scores(self.view_names, total, p_value, is_ood, parts, names, views)
 
     @property
     def judged(self) -> Tensor:
@@ -42,9 +59,10 @@ class Scores:
         return self.p_value < 1
 
     def fields(self) -> dict[str, Any]:
-        """The three fields, and any name, as they are called in a detector's output."""
+        """The three fields, and any name or views, as they are called in a detector's output."""
         fields: dict[str, Any] = dict(zip(FIELDS, (self.log_likelihood, self.p_value, self.is_ood), strict=True))
-        return fields if self.looks_like is None else fields | {LOOKS_LIKE: self.looks_like}
+        others = {LOOKS_LIKE: self.looks_like, VIEWS_FIELD: self.views}
+        return fields | {name: values for name, values in others.items() if values is not None}
 
     def shares(self) -> dict[str, Tensor]:
         """Why a box was flagged: each view's share of what lowers its log-likelihood. They add up to one."""

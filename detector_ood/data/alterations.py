@@ -20,16 +20,19 @@ def darkened(image: Image.Image, strength: float) -> Image.Image:
 
 def compressed(image: Image.Image, strength: float) -> Image.Image:
     image.save(file := io.BytesIO(), "JPEG", quality=round(30 - 22 * strength))
-    return Image.open(file).convert("RGB")
+    return Image.open(file).convert(image.mode)
 
 
 def flattened(image: Image.Image, strength: float) -> Image.Image:
     return ImageEnhance.Contrast(image).enhance(0.6 - 0.35 * strength)
 
 
+ALTERABLE_MODES = ("L", "RGB", "RGBA")
 ALTERATIONS = (blurred, faded, darkened, compressed, flattened)
 
 
 def altered(image: Image.Image, seed: int) -> Image.Image:
     """The picture after one alteration. Successive seeds take the kinds in turn, each at a random strength."""
+    if image.mode == "RGBA":  # the fourth channel may be depth or heat
+        return Image.merge("RGBA", [*altered(image.convert("RGB"), seed).split(), image.getchannel("A")])
     return ALTERATIONS[seed % len(ALTERATIONS)](image, random.Random(seed).random())

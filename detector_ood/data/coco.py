@@ -1,16 +1,17 @@
 """COCO JSON files."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 
 from detector_ood.core.errors import OODError
 from detector_ood.core.files import MIB, read_text
-from detector_ood.data.dataset import Annotation, DatasetBuilder
-from detector_ood.data.locate import ImageFinder, MissingImagesError
+from detector_ood.data.dataset import Annotation, DatasetBuilder, turned
+from detector_ood.data.locate import ImageFinder
+from detector_ood.data.splits import KINDS, canonical, split_word
 
 MAX_JSON_BYTES = 2048 * MIB
 
@@ -20,9 +21,14 @@ class _Entry(msgspec.Struct, gc=False):
 
 
 class _Image(_Entry):
-    file_name: str
+    file_name: str | None = None
+    coco_url: str | None = None  # LVIS has only this
     width: float | None = None
     height: float | None = None
+
+    @property
+    def written(self) -> str:
+        return self.file_name or "/".join((self.coco_url or "").split("/")[-2:])
 
 
 class _Category(_Entry):
@@ -37,6 +43,7 @@ class _Object(msgspec.Struct, gc=False):
     iscrowd: bool | float | None = None
     ignore: bool | float | None = None
     id: int | float | str | None = None
+    attributes: Any = None  # CVAT's
 
 
 class _File(msgspec.Struct):
@@ -61,12 +68,13 @@ def _by_id(entries: Iterable[_E], kind: str, path: Path) -> dict[str, _E]:
     return found
 
 
-def _corners(item: _Object) -> tuple[float, float, float, float]:
+def _corners(item: _Object) -> Sequence[float]:
     if item.bbox:
         if len(item.bbox) != 4:
             raise ValueError(f"`bbox` has {len(item.bbox)} numbers, not x, y, width and height")
         x, y, width, height = item.bbox
-        return x, y, x + width, y + height
+        rotation = item.attributes.get("rotation") if isinstance(item.attributes, dict) else 0
+        return turned((x, y, x + width, y + height), float(str(rotation or 0)))
     try:
         polygons = msgspec.json.decode(item.segmentation, type=list[list[float]])
         xs, ys = ([value for polygon in polygons for value in polygon[axis::2]] for axis in (0, 1))
@@ -75,18 +83,25 @@ def _corners(item: _Object) -> tuple[float, float, float, float]:
         raise ValueError("it has neither a `bbox` nor a polygon") from None
 
 
-def is_coco(path: Path) -> bool:
-    """Whether a JSON file opens like a COCO file. Exports hold others too, such as Label Studio's `notes.json`."""
+def _opens_like_coco(path: Path) -> bool:
     with path.open("rb") as file:
         start = file.read(4 * MIB).replace(b"\0", b"")
-    return not path.name.startswith(("captions_", "person_keypoints_", "image_info_")) and (
-        b'"images"' in start or b'"annotations"' in start
-    )
+    return b'"images"' in start or b'"annotations"' in start
+
+
+def with_boxes(jsons: Iterable[Path]) -> list[Path]:
+    """The COCO files to read. Exports hold other JSON too, and COCO itself repeats its people's boxes."""
+    found = [
+        file for file in jsons if not file.name.startswith(("captions_", "image_info_")) and _opens_like_coco(file)
+    ]
+    return [file for file in found if not file.name.startswith("person_keypoints_")] or found
 
 
 def split_name(path: Path) -> str:
-    """`val2017` for `instances_val2017.json`; `valid` for Roboflow's `valid/_annotations.coco.json`."""
-    return path.parent.name if path.name.startswith("_annotations") else path.stem.removeprefix("instances_")
+    """`val2017` for `instances_val2017.json`; `valid` for `valid/labels.json` and Roboflow's files."""
+    own = path.stem.removeprefix("instances_")
+    by_folder = canonical(path.parent.name) in KINDS and canonical(split_word(own)) not in KINDS and own == path.stem
+    return path.parent.name if by_folder or path.name.startswith("_annotations") else own
 
 
 def read_coco(path: Path, builder: DatasetBuilder) -> None:
@@ -95,6 +110,8 @@ def read_coco(path: Path, builder: DatasetBuilder) -> None:
     except (msgspec.DecodeError, RecursionError) as error:
         raise OODError(f"{path} is not a whole COCO annotation file: {error}") from error
     images = _by_id(content.images, "images", path)
+    if nameless := [image.id for image in images.values() if not image.written]:
+        raise OODError(f"{path}: image id {nameless[0]!r} has no `file_name`.")
     names = {key: str(each.name).strip() for key, each in _by_id(content.categories, "categories", path).items()}
     builder.declare(names.values())
 
@@ -113,13 +130,12 @@ def read_coco(path: Path, builder: DatasetBuilder) -> None:
         objects[image].append(Annotation(where, names[category], box, bool(item.ignore), bool(item.iscrowd)))
 
     root = path.parent.parent if path.parent.name.lower() == "annotations" else path.parent
-    split = split_name(path)
+    splits = dict.fromkeys([split_name(path), split_word(split_name(path))])
     # Where the split has a folder of its own, a namesake in another split's is not its image.
-    own = [folder for folder in (root / split, root / "images" / split) if folder.is_dir()]
+    own = [folder for split in splits for folder in (root / split, root / "images" / split) if folder.is_dir()]
     finder = ImageFinder([*own, root][0], [*own, path.parent, root / "images", root])
-    files = {key: finder.find(image.file_name, path) for key, image in images.items()}
-    if missing := [images[key].file_name for key, file in files.items() if file is None]:
-        raise MissingImagesError(path, missing, len(images), root)
+    files = {key: finder.find(image.written, path) for key, image in images.items()}
+    builder.lack(path, [images[key].written for key, file in files.items() if file is None], len(images), root)
     for key, file in files.items():
         if file:
             builder.add(file, path, objects[key], stated_size=(images[key].width or 0, images[key].height or 0))

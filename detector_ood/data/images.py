@@ -1,7 +1,8 @@
-"""Image files as upright 8-bit RGB, however they were stored."""
+"""Image files as upright pictures, however they were stored."""
 
 import os
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -13,6 +14,8 @@ from detector_ood.core.errors import OODError
 from detector_ood.core.files import StrPath
 
 IMAGE_SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff", ".ppm", ".pgm", ".gif", ".avif"}
+UNREAD_SUFFIXES = {".heic", ".heif", ".jxl", ".jp2", ".mpo", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf", ".orf"}
+AS_STORED = "as stored"
 MAX_PIXELS = 170_000_000
 # Naming the decoders keeps Pillow from handing a disguised PostScript file to Ghostscript.
 _FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "PPM", "GIF", "AVIF")
@@ -20,6 +23,14 @@ _FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "PPM", "GIF", "AVIF")
 
 def is_image(path: Path) -> bool:
     return path.suffix.lower() in IMAGE_SUFFIXES
+
+
+def images_among(files: Sequence[Path], notes: Counter[str]) -> list[Path]:
+    """Those that can be read. Photos in other formats are counted in `notes`."""
+    for file in files:
+        if (suffix := file.suffix.lower()) in UNREAD_SUFFIXES:
+            notes[f"{suffix} photos (left out; convert them to JPEG)"] += 1
+    return list(filter(is_image, files))
 
 
 def files_below(folder: Path) -> list[Path]:
@@ -49,18 +60,27 @@ def _opened(path: StrPath) -> Iterator[Image.Image]:
         raise OODError(f"{path} cannot be read as an image ({error}). Replace or remove it.") from error
 
 
-def read_image(path: StrPath) -> Image.Image:
-    """The picture as a viewer shows it: EXIF rotation applied, 16 bits scaled to 8, alpha dropped."""
+def read_image(path: StrPath, mode: str = "RGB") -> Image.Image:
+    """The picture as a viewer shows it, with EXIF rotation applied. `mode` is as for `in_mode`."""
     with _opened(path) as image:
         image.load()
         ImageOps.exif_transpose(image, in_place=True)
-        if image.mode == "F" or image.mode.startswith("I"):  # Pillow would clip these at 255
-            values = np.asarray(image)
-            top = 1 if image.mode == "F" else 65535
-            if not 0 <= values.min() <= values.max() <= top:
-                raise ValueError(f"its values leave the range 0 to {top}")
-            return Image.fromarray((values * np.float32(255 / top)).round().astype(np.uint8)).convert("RGB")
-        return (image.convert("RGBA") if "transparency" in image.info else image).convert("RGB")
+        return in_mode(image, mode)
+
+
+def in_mode(image: Image.Image, mode: str) -> Image.Image:
+    """With 8 bits in "RGB", "L" or "RGBA"; or `AS_STORED`, which keeps grey, alpha and depth, as OpenCV can."""
+    is_deep = image.mode == "F" or image.mode.startswith("I")
+    if mode == AS_STORED:
+        if is_deep or image.mode == "L":
+            return image.copy()
+        mode = "RGBA" if image.has_transparency_data else "RGB"
+    if is_deep:  # Pillow would clip these at 255
+        values, top = np.asarray(image), 1 if image.mode == "F" else 65535
+        if not 0 <= values.min() <= values.max() <= top:
+            raise OODError(f"its values leave the range 0 to {top}")
+        image = Image.fromarray((values * np.float32(255 / top)).round().astype(np.uint8))
+    return (image.convert("RGBA") if "transparency" in image.info else image).convert(mode)
 
 
 def upright_size(path: StrPath) -> tuple[int, int, int]:

@@ -11,35 +11,28 @@ from detector_ood.core.errors import OODError, listing
 from detector_ood.core.files import StrPath
 from detector_ood.data import coco, voc, yolo
 from detector_ood.data.dataset import Dataset, DatasetBuilder
-from detector_ood.data.images import files_below, is_image
+from detector_ood.data.foreign import refuse_foreign_labels
+from detector_ood.data.images import IMAGE_SUFFIXES, UNREAD_SUFFIXES, files_below, images_among, is_image
 from detector_ood.data.locate import MissingImagesError
+from detector_ood.data.splits import KINDS, canonical, split_folders, split_word
 
 log = logging.getLogger(__name__)
 
 Reader = Callable[[DatasetBuilder], object]
 WHOLE = ""  # the key of the reader for all images, where that is not simply every split in turn
-_ALIASES = {"valid": "val", "validation": "val", "training": "train", "testing": "test"}
 
 
-def load_dataset(path: StrPath, split: str | None = None) -> Dataset:
+def load_dataset(path: StrPath, split: str | None = None, *, skip_missing: bool = False) -> Dataset:
     """Read a COCO JSON file, a YOLO `data.yaml` or `obj.data`, or a folder in COCO, VOC or YOLO layout.
 
-    A folder of images alone gives an unlabelled data set. Without `split`, all images are read.
+    A folder of images alone gives an unlabelled data set. Without `split`, all images are read. With `skip_missing`,
+    listed images that are not there are counted and left out.
     """
-    return open_dataset(path, split, preferred=())
+    return open_dataset(path, split, (), skip_missing)
 
 
-def open_dataset(data: StrPath | Dataset | list[StrPath], split: str | None, preferred: Sequence[str]) -> Dataset:
+def open_dataset(data: StrPath, split: str | None, preferred: Sequence[str], skip_missing: bool = False) -> Dataset:
     """As `load_dataset`, but without `split` it takes the first of the `preferred` splits that the data has."""
-    if isinstance(data, Dataset | list | tuple):
-        if split is not None:
-            raise OODError(
-                f"The split {split!r} cannot be chosen from images already at hand. Give it to `load_dataset`."
-            )
-        if isinstance(data, Dataset):
-            return data
-        _read_unlabelled([Path(each).absolute() for each in data], builder := DatasetBuilder())
-        return builder.build()
     path = Path(os.path.abspath(os.path.expanduser(data)))
     if not path.exists():
         raise OODError(f"The data set {data} does not exist. Check the path.")
@@ -47,31 +40,29 @@ def open_dataset(data: StrPath | Dataset | list[StrPath], split: str | None, pre
     split = split or next((name for name in preferred if _named(name, readers)), None)
     if preferred and not split and len(readers.keys() - {WHOLE}) > 1 and not _unsplit(readers):
         split = preferred[0]  # which is refused: all images together would mix test images in
-    builder = DatasetBuilder()
+    builder = DatasetBuilder(skip_missing)
     for reader in _choose(readers, split, path):
         reader(builder)
     dataset = builder.build()
     if not dataset:
-        raise OODError(f"{path} has no images" + (f" in split {split!r}." if split else "."))
+        notes = "".join(f" It has {count:,} {note}." for note, count in dataset.notes.items())
+        raise OODError(f"{path} has no images" + (f" in split {split!r}." if split else ".") + notes)
     for note, count in dataset.notes.items():
         log.warning("%r: %s %s", path.name, f"{count:,}", note)
     return dataset
 
 
-def _canonical(split: str) -> str:
-    name = split.lower().rstrip("0123456789")
-    return _ALIASES.get(name, name)
-
-
 def _named(split: str, readers: dict[str, Reader]) -> list[str]:
     if split in readers:
         return [split]
-    with_year = split[-1].isdigit()
-    return [name for name in readers if name and not with_year and _canonical(name) == _canonical(split)]
+    if split[-1].isdigit():
+        return [name for name in readers if split_word(name) == split]
+    plain = [name for name in readers if name and canonical(name) == canonical(split)]
+    return plain or [name for name in readers if name and canonical(split_word(name)) == canonical(split)]
 
 
 def _unsplit(readers: dict[str, Reader]) -> bool:
-    return not any(_canonical(name) in ("train", "val", "test") for name in readers)
+    return not any(canonical(split_word(name)) in KINDS for name in readers)
 
 
 def _choose(readers: dict[str, Reader], split: str | None, path: Path) -> list[Reader]:
@@ -121,22 +112,22 @@ def _folder_readers(root: Path) -> dict[str, Reader]:
     files = files_below(root)
 
     def ending(*suffixes: str) -> list[Path]:
-        return [file for file in files if file.suffix.lower() in suffixes]
+        return [file for file in files if file.name.lower().endswith(suffixes)]
 
     configs = [file for file in ending(".yaml", ".yml", ".data") if file.parent == root]
-    configs = [file for file in configs if "names" in yolo.read_config(file)]
+    configs = [file for file in configs if {"names", "nc"} & yolo.read_config(file).keys()]
     if configs := [file for file in configs if file.stem == "data"] or configs:
         if len(configs) > 1:
             raise OODError(f"{root} has several data files: {listing(file.name for file in configs)}. Name one.")
         return _file_readers(configs[0])
-    if jsons := [file for file in ending(".json") if coco.is_coco(file)]:
+    if jsons := coco.with_boxes(ending(".json")):
         names = [coco.split_name(file) for file in jsons]
         if len(set(names)) < len(names):
             names = [file.parent.name for file in jsons]
         if len(set(names)) < len(names):
             raise OODError(f"{root} has several annotation files: {listing(jsons)}. Name one.")
         return {name: partial(coco.read_coco, file) for name, file in zip(names, jsons, strict=True)}
-    images = list(filter(is_image, files))
+    images, photos = list(filter(is_image, files)), ending(*IMAGE_SUFFIXES, *UNREAD_SUFFIXES)
     if xmls := ending(".xml"):
         bare = {image.stem for image in images} - {file.stem for file in xmls}
         if rows := [file for file in ending(".txt") if file.stem in bare and "ImageSets" not in file.parts]:
@@ -155,32 +146,19 @@ def _folder_readers(root: Path) -> dict[str, Reader]:
         class_names = yolo.read_names(names_files[0])
         if any(yolo.read_names(file) != class_names for file in names_files):
             raise OODError(f"The class lists {listing(names_files)} differ. Open one split's folder at a time.")
-        return _by_split_folder(root, images, lambda _, part: partial(yolo.read_yolo, part, class_names))
-    stems = {image.stem for image in images}
-    if labels := [file for file in ending(".txt", ".json", ".csv") if file.stem in stems or "annotations" in file.stem]:
-        raise OODError(
-            f"{root} has label files, such as {labels[0].name!r}, that cannot be read on their own. For YOLO labels, "
-            "add a `classes.txt` or open the `data.yaml`. Export other formats as COCO, Pascal VOC or YOLO."
-        )
-    if others := ending(".heic", ".heif", ".dng", ".jxl"):
-        log.warning(
-            "%r: %d photos such as %r are left out; convert them to JPEG", root.name, len(others), others[0].name
-        )
-    return _by_split_folder(root, images, lambda _, part: partial(_read_unlabelled, part))
+        return _by_split_folder(root, photos, lambda _, part: partial(yolo.read_yolo, part, class_names))
+    refuse_foreign_labels(root, files, images)
+    return _by_split_folder(root, photos, lambda _, part: partial(_read_unlabelled, part))
 
 
 def _by_split_folder(root: Path, files: list[Path], reader: Callable[[Path, list[Path]], Reader]) -> dict[str, Reader]:
     """A reader for all files, and one for each `train`, `val` or `test` folder among them."""
-    splits: dict[str, list[Path]] = {}
-    for file in files:
-        folders = file.relative_to(root).parts[:-1]
-        if name := next((name for name in folders if _canonical(name) in ("train", "val", "test")), None):
-            splits.setdefault(name, []).append(file)
+    splits = split_folders(root, files)
     readers = {name: reader(root / name if (root / name).is_dir() else root, part) for name, part in splits.items()}
     return {WHOLE: reader(root, files), **readers}
 
 
-def _read_unlabelled(images: Sequence[Path], builder: DatasetBuilder) -> None:
+def _read_unlabelled(photos: Sequence[Path], builder: DatasetBuilder) -> None:
     builder.labelled = False
-    for image in images:
+    for image in images_among(photos, builder.notes):
         builder.add(image, image)

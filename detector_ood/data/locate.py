@@ -3,11 +3,9 @@
 import os
 import unicodedata
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
-from itertools import takewhile
-from operator import eq
-from pathlib import Path, PureWindowsPath
+from pathlib import Path, PurePath, PureWindowsPath
 from urllib.parse import unquote
 
 from detector_ood.core.errors import OODError, listing
@@ -20,21 +18,33 @@ def folded(name: str) -> str:
 
 
 def relocate(written: str, bases: Sequence[Path], shortest: int = 1) -> Path | None:
-    """The longest tail of a written path that exists below one of `bases`; failing that, the path as it stands.
-
-    A copy of a data set thus reads its own files, not those of the original that it still names.
-    """
+    """The path as it stands, from one of `bases`; failing that, its longest tail that exists below one."""
     text = written.replace("\\", "/")
     parts = [part for part in PureWindowsPath(text).parts if not part.endswith("\\")] or ["."]
-    tails = [parts[start:] for start in range(max(len(parts) - shortest, 0) + 1)]
-    # Roboflow writes `../train/images` for a folder that sits beside the file, so `..` is followed last.
-    tails.sort(key=lambda tail: tail[0] == "..")
-    candidates = [os.path.join(base, *tail) for tail in tails for base in bases]
-    if os.path.isabs(text):
-        inside = any(Path(text).is_relative_to(base) for base in bases)
-        # A bare name is too little to outvote a full path that exists.
-        candidates.insert(0 if inside else len(bases) * max(len(parts) - 1, 0), text)
+    tails = [text, *("/".join(parts[start:]) for start in range(max(len(parts) - shortest, 0) + 1))]
+    candidates = (os.path.join(base, tail) for tail in dict.fromkeys(tails) for base in bases)
     return next((Path(os.path.abspath(path)) for path in candidates if os.path.exists(path)), None)
+
+
+def endings(path: PurePath, stem: str) -> list[tuple[str, ...]]:
+    """Keys for a file: its stem, then with ever more of its folders."""
+    parts = tuple(map(folded, (stem, *reversed(path.parent.parts))))
+    return [parts[:length] for length in range(1, len(parts) + 1)]
+
+
+class Namesakes:
+    """Files by name, whatever their case and suffix."""
+
+    def __init__(self, files: Iterable[Path]) -> None:
+        self._by_ending = defaultdict(list)
+        for file in files:
+            for key in endings(file, file.stem):
+                self._by_ending[key].append(file)
+
+    def of(self, path: PurePath, stem: str) -> list[Path]:
+        """Those that share most of the path's last folders; and of those, any that are spelt the very same."""
+        found = next((self._by_ending[key] for key in reversed(endings(path, stem)) if key in self._by_ending), [])
+        return [file for file in found if file.stem == stem] or found
 
 
 class ImageFinder:
@@ -45,11 +55,8 @@ class ImageFinder:
         self.folders = [folder for folder in dict.fromkeys([*likely_folders, root]) if folder.is_dir()]
 
     @cached_property
-    def _by_stem(self) -> dict[str, list[Path]]:
-        index = defaultdict(list)
-        for path in filter(is_image, files_below(self.root)):
-            index[folded(path.stem)].append(path)
-        return index
+    def _namesakes(self) -> Namesakes:
+        return Namesakes(filter(is_image, files_below(self.root)))
 
     def find(self, written: str, source: Path) -> Path | None:
         path = relocate(written, self.folders, shortest=2)
@@ -57,15 +64,12 @@ class ImageFinder:
             return path
         wanted = PureWindowsPath(written)
         stem = wanted.stem if is_image(Path(wanted.name)) else wanted.name
-        namesakes = self._by_stem.get(folded(stem)) or self._by_stem.get(folded(unquote(stem)))
-        if not namesakes:
+        if not (namesakes := self._namesakes.of(wanted, stem) or self._namesakes.of(wanted, unquote(stem))):
             return None
 
-        def likeness(path: Path) -> tuple[int, bool, int]:
-            tails = [[folded(part) for part in reversed(each.parent.parts)] for each in (path, wanted)]
-            shared_folders = len(list(takewhile(bool, map(eq, *tails))))
+        def likeness(path: Path) -> tuple[bool, int]:
             rank = self.folders.index(path.parent) if path.parent in self.folders else len(self.folders)
-            return shared_folders, folded(path.suffix) == folded(wanted.suffix), -rank
+            return folded(path.suffix) == folded(wanted.suffix), -rank
 
         top = max(map(likeness, namesakes))
         best = [path for path in namesakes if likeness(path) == top]
@@ -78,5 +82,5 @@ class MissingImagesError(OODError):
     def __init__(self, source: Path, missing: Sequence[str], total: int, root: Path) -> None:
         super().__init__(
             f"{source}: {len(missing):,} of {total:,} images were not found below {root}: {listing(missing, 3)}. "
-            "Put them there, or remove their labels."
+            "Put them there, or go without them: `load_dataset(..., skip_missing=True)` or --skip-missing."
         )

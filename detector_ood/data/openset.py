@@ -8,7 +8,8 @@ from pathlib import Path
 
 from detector_ood.core.errors import OODError, listing
 from detector_ood.core.files import StrPath, write_whole
-from detector_ood.data.dataset import Dataset, Sample, name_key
+from detector_ood.core.names import name_key
+from detector_ood.data.dataset import Dataset, Sample
 from detector_ood.data.images import upright_size
 
 # fmt: off

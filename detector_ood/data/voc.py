@@ -1,6 +1,5 @@
 """Pascal VOC XML files. Coordinates are taken as written, as labelling tools and converters do."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 from xml.etree.ElementTree import Element, TreeBuilder
@@ -8,9 +7,9 @@ from xml.parsers.expat import ExpatError, ParserCreate
 
 from detector_ood.core.errors import OODError
 from detector_ood.core.files import MIB, check_size, read_lines
-from detector_ood.data.dataset import Annotation, DatasetBuilder
-from detector_ood.data.images import files_below, is_image
-from detector_ood.data.locate import ImageFinder, MissingImagesError, folded
+from detector_ood.data.dataset import Annotation, DatasetBuilder, turned
+from detector_ood.data.images import files_below, images_among, is_image
+from detector_ood.data.locate import ImageFinder, Namesakes
 
 MAX_XML_BYTES = 16 * MIB
 
@@ -33,10 +32,13 @@ def parse_object(element: Element, where: str) -> Annotation:
         if not (name := _text(element, "name")):
             raise ValueError("it has no <name>")
         x0, y0, x1, y1 = (_number(element, f"bndbox/{tag}") for tag in ("xmin", "ymin", "xmax", "ymax"))
+        rotation = _number(element, "attributes/attribute[name='rotation']/value", "0")
     except ValueError as error:
         raise ValueError(f"{where}: {error}") from None
     box = min(x0, x1), min(y0, y1), max(x1, x0), max(y1, y0)  # a box dragged backwards is the same box
-    return Annotation(where, name, box, difficult=_text(element, "difficult").lower() in ("1", "1.0", "true"))
+    return Annotation(
+        where, name, turned(box, rotation), difficult=_text(element, "difficult").lower() in ("1", "1.0", "true")
+    )
 
 
 def _tree(content: bytes) -> Element:
@@ -77,8 +79,7 @@ def read_voc(root: Path, files: Sequence[Path], builder: DatasetBuilder) -> set[
             images.add(image)
         else:
             missing.append(written or path.stem)
-    if missing:
-        raise MissingImagesError(files[0].parent, missing, len(files), root)
+    builder.lack(files[0].parent if files else root, missing, len(files), root)
     return images
 
 
@@ -86,8 +87,8 @@ def read_voc_folder(root: Path, files: Sequence[Path], builder: DatasetBuilder) 
     labelled = read_voc(root, files, builder)
     folders = {image.parent for image in labelled}
     # labelImg writes no file for an image without objects.
-    for image in files_below(root):
-        if is_image(image) and image.parent in folders and image not in labelled:
+    for image in images_among([file for file in files_below(root) if file.parent in folders], builder.notes):
+        if image not in labelled:
             builder.add(image, image)
             builder.notes["images without a label file (read as holding no object)"] += 1
 
@@ -95,21 +96,13 @@ def read_voc_folder(root: Path, files: Sequence[Path], builder: DatasetBuilder) 
 def read_voc_image_sets(files: Sequence[Path], image_sets: Sequence[Path], builder: DatasetBuilder) -> None:
     """One split, from each `ImageSets/Main/SPLIT.txt`: a VOCdevkit has one a year."""
     for image_set in image_sets:
-        root, by_stem = image_set.parents[2], defaultdict(list)
-        for path in files:
-            if path.is_relative_to(root):
-                by_stem[folded(path.stem)].append(path)
-        chosen = []
+        root, chosen = image_set.parents[2], []
+        own = Namesakes(path for path in files if path.is_relative_to(root))
         for line in read_lines(image_set):
-            written = PurePosixPath(line.replace("\\", "/"))
-            written = written.with_suffix("") if is_image(Path(written)) else written
-            namesakes = by_stem[folded(written.name)]
-            exact = [
-                path for path in namesakes if folded(path.as_posix()).endswith(folded(f"annotations/{written}.xml"))
-            ]
-            if len(exact or namesakes) != 1:
+            written = PurePosixPath("Annotations", line.replace("\\", "/"))
+            if len(found := own.of(written, written.stem if is_image(Path(written)) else written.name)) != 1:
                 raise OODError(
-                    f"{image_set}: {line!r} has {len(namesakes)} XML files, not one. Correct or remove the line."
+                    f"{image_set}: {line!r} has {len(found)} XML files, not one. Correct or remove the line."
                 )
-            chosen += exact or namesakes
+            chosen += found
         read_voc(root, chosen, builder)

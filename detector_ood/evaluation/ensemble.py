@@ -6,7 +6,7 @@ import numpy as np
 from torch import Tensor
 
 from detector_ood.core.errors import OODError, listing
-from detector_ood.data.dataset import name_key
+from detector_ood.core.names import name_key
 from detector_ood.evaluation.baselines import class_probabilities, negative_entropy
 from detector_ood.records.matching import MIN_IOU, overlaps
 from detector_ood.records.records import Records

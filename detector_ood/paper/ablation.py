@@ -10,7 +10,7 @@ import msgspec
 
 from detector_ood.api.evaluate import FLOW, evaluate
 from detector_ood.api.fit import fit_ood
-from detector_ood.core.files import write_whole
+from detector_ood.core.outputs import ABLATION, PICTURE
 from detector_ood.core.recipe import Recipe, load_recipe
 from detector_ood.records.records import Records
 from detector_ood.reports.plots import as_png, panels, plain
@@ -50,7 +50,7 @@ def ablation_table(
     for (key, value), changed in recipes.items():
         runs = [_measure(train, test, changed, seed) for seed in range(seeds)]
         results[key][value] = dict(zip(_STYLES, map(mean, zip(*runs, strict=True)), strict=True))
-    write_whole(out / "ablation.json", msgspec.json.format(msgspec.json.encode(results)))
+    ABLATION.write(out / "ablation.json", msgspec.json.format(msgspec.json.encode(results)))
 
     plotted = ("AUROC", "Size, kB", "Fit, s")
     figure, axes = panels(len(plotted), len(results), 2.5, 1.9)
@@ -60,7 +60,7 @@ def ablation_table(
             panel.sharey(row[0]) if panel is not row[0] else None
             panel.plot(list(map(plain, by_value)), [each[measure] for each in by_value.values()], "o-")
             panel.set_xlabel(plain(key) if measure == plotted[-1] else "")
-    write_whole(out / "ablation.png", as_png(figure))
+    PICTURE.write(out / "ablation.png", as_png(figure))
     rows = [
         [f"{key}={value}", *(format(results[key][value][name], style) for name, style in _STYLES.items())]
         for key, value in recipes

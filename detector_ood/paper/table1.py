@@ -8,7 +8,7 @@ import msgspec
 import torch
 
 from detector_ood.core.errors import OODError, listing
-from detector_ood.core.files import write_whole
+from detector_ood.core.outputs import PICTURE, TOY_FIGURES
 from detector_ood.flows.bases import Resampled
 from detector_ood.paper.toy import CELLS, EXTENT, PUBLISHED, TARGETS, ToyFit, fit_toy, grid
 from detector_ood.reports.plots import as_png, panels
@@ -28,7 +28,7 @@ def toy_tables(models: Sequence[str], seeds: int, settings: list[str], out: Path
         for model in models
     }
     for name in TARGETS:
-        write_whole(out / f"toy_{name}.png", _figure(name, {model: runs[name][0] for model, runs in fits.items()}))
+        PICTURE.write(out / f"toy_{name}.png", _figure(name, {model: runs[name][0] for model, runs in fits.items()}))
     figures = {
         model: {
             name: [dict(zip(ToyFit._fields[1:], fit[1:], strict=True)) for fit in runs]
@@ -36,7 +36,7 @@ def toy_tables(models: Sequence[str], seeds: int, settings: list[str], out: Path
         }
         for model, by_target in fits.items()
     }
-    write_whole(out / "toy.json", msgspec.json.format(msgspec.json.encode(figures)))
+    TOY_FIGURES.write(out / "toy.json", msgspec.json.format(msgspec.json.encode(figures)))
 
     def cells(model: str, figure: str, scale: float, style: str) -> list[str]:
         values = [[scale * run[figure] for run in runs] for runs in figures[model].values()]

@@ -6,8 +6,8 @@ from enum import IntEnum
 import numpy as np
 
 from detector_ood.core.errors import OODError, listing
+from detector_ood.core.names import as_trained, name_key
 from detector_ood.data import Sample
-from detector_ood.data.dataset import name_key
 
 MIN_IOU = 0.5
 NOTHING = -1
@@ -63,6 +63,11 @@ class Matcher:
         self._label_ids = np.array([self._ids[name_key(name)] for name in class_names])
         self.truth_names = list(class_names)
         for name in data_names:
+            if (
+                name_key(name) not in self._ids
+                and (label := self._ids.get(name_key(as_trained(name)), -1)) in self._label_ids
+            ):
+                self._ids[name_key(name)] = label
             if self._ids.setdefault(name_key(name), len(self.truth_names)) == len(self.truth_names):
                 self.truth_names.append(name)
         self.shares_a_class = any(self._ids[name_key(name)] < len(class_names) for name in data_names)

@@ -14,7 +14,7 @@ from detector_ood.core.provenance import DetectorInfo, Provenance
 from detector_ood.core.recipe import EncoderSpec
 from detector_ood.core.views import LOGITS, finite_rows, needs_encoder
 from detector_ood.records.matching import NOTHING, count_outcomes, describe_outcomes
-from detector_ood.records.store import COLUMNS, IMAGE_COLUMNS, RecordStore
+from detector_ood.records.store import COLUMNS, IMAGE_COLUMNS, RecordStore, Store
 
 
 @dataclass(frozen=True, repr=False)
@@ -46,7 +46,7 @@ class Records:
         return Records.read(RecordStore.open(path), views)
 
     @staticmethod
-    def read(store: RecordStore, views: Collection[str] | None = None, keep: np.ndarray | None = None) -> "Records":
+    def read(store: Store, views: Collection[str] | None = None, keep: np.ndarray | None = None) -> "Records":
         """The rows of the mask `keep`, or all. The logits are always read, and views that the store lacks never."""
         manifest = store.manifest
         names = [name for name in manifest.views if views is None or name in (LOGITS, *views)]

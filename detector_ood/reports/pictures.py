@@ -4,10 +4,12 @@ import io
 from collections.abc import Sequence
 
 from msgspec import Struct
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw
 
 from detector_ood.core.errors import printable
-from detector_ood.data.dataset import name_key
+from detector_ood.core.names import name_key
+from detector_ood.core.outputs import PICTURE
+from detector_ood.reports.fonts import drawable
 
 FAMILIAR, UNKNOWN = "#0072b2", "#d55e00"  # distinct with any kind of colour blindness
 
@@ -38,13 +40,13 @@ class Box(Struct, omit_defaults=True):
 def annotated(image: Image.Image, boxes: Sequence[Box]) -> Image.Image:
     image = image.copy()
     draw, unit = ImageDraw.Draw(image), max(round(max(image.size) / 320), 1)
-    font = ImageFont.load_default(max(max(image.size) // 32, 11))
     taken: list[tuple[float, float, float, float]] = []
     boxes = sorted(boxes, key=lambda each: each.is_ood)
     for each in boxes:
         draw.rectangle(each.box, outline=UNKNOWN if each.is_ood else FAMILIAR, width=unit + 1)
     for each in reversed(boxes):
-        _, _, width, height = (side + 2 * unit for side in draw.textbbox((0, 0), each.caption, font))
+        caption, font = drawable(each.caption, max(max(image.size) // 32, 11))
+        _, _, width, height = (side + 2 * unit for side in draw.textbbox((0, 0), caption, font))
         x = max(min(each.box[0], image.width - width), 0)
         # Above the box, inside its top or at its bottom: the first place that no other caption has.
         places = [max(min(y, image.height - height), 0) for y in (each.box[1] - height, each.box[1], each.box[3])]
@@ -56,11 +58,11 @@ def annotated(image: Image.Image, boxes: Sequence[Box]) -> Image.Image:
         if free:
             taken.append((x, free[0], x + width, free[0] + height))
             draw.rectangle(taken[-1], fill=UNKNOWN if each.is_ood else FAMILIAR)
-            draw.text((x + unit, free[0]), each.caption, "white", font)
+            draw.text((x + unit, free[0]), caption, "white", font)
     return image
 
 
 def as_jpeg(image: Image.Image) -> bytes:
     buffer = io.BytesIO()
-    image.save(buffer, "JPEG", quality=88)
+    image.save(buffer, "JPEG", quality=88, comment=PICTURE.marks[0])
     return buffer.getvalue()

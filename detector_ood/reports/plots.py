@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from detector_ood.core.errors import require
+from detector_ood.core.outputs import PICTURE
 from detector_ood.evaluation.metrics import Ranking
 from detector_ood.evaluation.results import Results
 from detector_ood.records.matching import Outcome
@@ -25,7 +26,7 @@ def plain(text: str) -> str:
 
 def as_png(figure: Any) -> bytes:
     buffer = io.BytesIO()
-    figure.savefig(buffer, format="png", dpi=110)
+    figure.savefig(buffer, format="png", dpi=110, metadata={"Comment": PICTURE.marks[0].decode()})
     return buffer.getvalue()
 
 

@@ -151,6 +151,8 @@ def head_tables(info: HeadInfo, score: Score) -> list[Table]:
         "Judges boxes from confidence": f"{info.min_confidence:g}",
         "Lowest false-alarm rate": f"{calibration.lowest_rate:.2g}",
     }
+    if info.detector and info.detector.preparation:
+        facts["Images prepared with"] = ", ".join(f"{key}={value}" for key, value in info.detector.preparation.items())
     if needs_encoder(info.view_sizes):
         facts["Encoder"] = f"{info.recipe.encoder.name} at {info.recipe.encoder.revision or 'a local folder'}"
     groups, covered = calibration.groups.tolist(), score.is_covered.tolist()

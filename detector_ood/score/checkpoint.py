@@ -1,7 +1,6 @@
 """A head as one safetensors file with JSON metadata. Nothing in it is code."""
 
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,7 +12,8 @@ from safetensors.torch import save
 from torch import Tensor
 
 from detector_ood.core.errors import OODError, listing
-from detector_ood.core.files import MIB, StrPath, write_whole
+from detector_ood.core.files import MIB, StrPath
+from detector_ood.core.outputs import HEAD
 from detector_ood.core.versions import decode_versioned
 from detector_ood.score.calibration import Calibration
 from detector_ood.score.info import FORMAT_VERSION, HeadInfo
@@ -48,21 +48,12 @@ def _checksum(tensors: Mapping[str, Tensor]) -> str:
 
 
 def write_checkpoint(checkpoint: Checkpoint, path: StrPath) -> None:
-    check_replaceable(path)
     info, score, fit_images, site_images = checkpoint
     state = {**score.state_dict(), "fit_images": fit_images, "site_images": site_images}
     tensors = {name: tensor.cpu().contiguous().clone() for name, tensor in state.items()}
     layout = _Layout(score.sum.terms, _checksum(tensors), score.fallback.terms if score.fallback else None)
     notes = {_KEY: replace(info, format_version=FORMAT_VERSION), "layout": layout}
-    write_whole(path, save(tensors, {key: msgspec.json.encode(value).decode() for key, value in notes.items()}))
-
-
-def check_replaceable(path: StrPath) -> None:
-    """A checkpoint may replace a checkpoint, but not a detector's weights, which have the same suffix."""
-    if Path(path).is_file():
-        with suppress(SafetensorError), safe_open(path, "pt") as file:
-            if _KEY not in (file.metadata() or {}):
-                raise OODError(f"{path} holds weights that are not a head, and would be lost. Choose another path.")
+    HEAD.write(path, save(tensors, {key: msgspec.json.encode(value).decode() for key, value in notes.items()}))
 
 
 def read_checkpoint(location: StrPath) -> Checkpoint:

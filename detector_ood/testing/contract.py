@@ -1,17 +1,20 @@
 """The wrapper's promises. Subclass `Contract` as `TestSomething`, and supply the fixture `case`."""
 
+import copy
 import io
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import pytest
 import torch
 from msgspec.structs import replace
-from PIL.Image import Image
-from torch import Tensor
+from PIL.Image import Image, new
+from torch import Tensor, nn
 
+from detector_ood.api.extraction import describe
 from detector_ood.api.head import OODHead
 from detector_ood.api.wrap import wrap_with_ood
 from detector_ood.capture.adapter import adapter_for
@@ -22,6 +25,8 @@ from detector_ood.core.recipe import Recipe
 from detector_ood.core.scores import FIELDS
 from detector_ood.core.views import SIZE, evidence
 from detector_ood.testing.case import IMAGES, Case, Predictions
+
+SPOT = (12, 16, 92, 112)
 
 
 def detect(model: Any, images: Sequence[Image]) -> tuple[list[Detections], dict[str, Tensor]]:
@@ -39,6 +44,19 @@ def head_like(views: Mapping[str, Tensor]) -> OODHead:
     head = OODHead.fit(noisy, torch.arange(48) % 2, torch.arange(48) // 24, recipe)
     head.info = replace(head.info, min_confidence=0.06)  # random weights give weak boxes
     return head
+
+
+def network_input(run: Callable[[], object]) -> Tensor:
+    """What the first convolution to run gets, at its last call: a warm-up may come before."""
+    seen: list[Any] = []
+
+    def watch(module: nn.Module, args: tuple[Any, ...]) -> None:
+        if isinstance(module, nn.Conv2d) and (not seen or module is seen[0][0]):
+            seen.append((module, args[0].clone()))
+
+    with nn.modules.module.register_module_forward_pre_hook(watch):
+        run()
+    return seen[-1][1]
 
 
 def assert_same_predictions(wrapped: Predictions, bare: Predictions) -> None:
@@ -111,6 +129,49 @@ class Contract:
             own = {name: view[row] for name, view in views.items()}
             torch.testing.assert_close(case.box_of(model, IMAGES[0], own, int(found.labels[row])), bare["boxes"][row])
 
+    def test_fitting_feeds_the_network_the_pixels_that_use_does(self, case: Case, model: Any) -> None:
+        for images in (IMAGES, IMAGES[1:]):
+            in_use = network_input(partial(case.predict, model, images))
+            assert torch.equal(network_input(partial(detect, case.adapter(model), images)), in_use)
+
+    def test_maps_are_pooled_where_the_box_is(self, case: Case, model: Any) -> None:
+        """A spot on each picture shows where its pixels go in the network's input."""
+        plain = [new("RGB", image.size, (90,) * 3) for image in IMAGES]
+        spotted = [image.copy() for image in plain]
+        for image in spotted:
+            image.paste((250,) * 3, SPOT)
+        before, after = (network_input(partial(case.predict, model, images)) for images in (plain, spotted))
+        found, _ = detect(case.adapter(model), IMAGES)
+        for each, image, change in zip(found, IMAGES, (after - before).abs().mean(1), strict=True):
+            (height, width), spot = each.input_size, torch.tensor(SPOT).view(2, 2)
+            cells = (change > change.max() / 2).nonzero().flip(1)
+            low, high = (corner * width / change.shape[1] for corner in (cells.amin(0), cells.amax(0) + 1))
+            gain, corners = (high - low) / (spot[1] - spot[0]), each.boxes.reshape(-1, 2)
+            unclipped = (corners > 0) & (corners < torch.tensor(image.size))
+            error = (each.in_input.reshape(-1, 2) - (low + gain * (corners - spot[0]))).abs()
+            assert (error[unclipped] < 0.03 * max(height, width)).all()
+            for level in (level for levels in each.maps.values() for level in levels):
+                assert abs(level.shape[1] * width - level.shape[2] * height) <= 1.5 * max(height, width), (
+                    "not (C, H, W)"
+                )
+            if each.maps.get("mid"):
+                assert not torch.equal(each.maps["mid"][0], each.maps["backbone"][0])
+
+    def test_the_rate_can_be_changed_and_other_weights_are_refused(self, case: Case, model: Any, head: OODHead) -> None:
+        model, head = case.copy(model), copy.deepcopy(head)
+        adapter = adapter_for(case.adapter(model))
+        head.info = replace(head.info, detector=describe(adapter, list(map(str, range(adapter.label_count)))))
+        wrapped = wrap_with_ood(adapter, head)
+        wrapped.false_alarm_rate = 0.9999995
+        [output] = case.predict(wrapped, IMAGES[:1])
+        assert torch.equal(output["is_ood"], output["ood_p_value"] < 1)
+        with pytest.raises(OODError, match="between 0 and 1"):
+            wrapped.false_alarm_rate = 5
+        layer = case.layers(model)[-1]
+        layer.load_state_dict({name: 1.5 * each for name, each in layer.state_dict().items()})
+        with pytest.raises(OODError, match="other weights"):
+            case.predict(wrapped, IMAGES[:1])
+
     def test_no_detections(self, case: Case, model: Any, head: OODHead) -> None:
         model = case.copy(model)
         case.silence(model)
@@ -155,7 +216,8 @@ class Contract:
         case.predict(wrap_with_ood(case.adapter(model), head), IMAGES[:1])
         torch.testing.assert_close(case.predict(model, IMAGES[:1]), before, rtol=0, atol=0)
         assert (list(model.state_dict()), set(vars(model))) == (keys, attributes)
-        assert not any(module._forward_hooks or module._forward_pre_hooks for module in model.modules())
+        hooks = [hook for each in model.modules() for hook in (each._forward_hooks | each._forward_pre_hooks).values()]
+        assert not any(getattr(hook, "__module__", "").startswith("detector_ood") for hook in hooks)
         torch.save(case.network(model), saved := io.BytesIO())
         assert b"detector_ood" not in saved.getvalue()
 

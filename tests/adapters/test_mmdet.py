@@ -1,14 +1,16 @@
+import copy
 import json
 
 import numpy as np
 import pytest
 import torch
+from PIL.Image import fromarray
 
 from detector_ood import OODError, evaluate, extract, fit_ood, load_dataset, wrap_with_ood
 from detector_ood.capture.adapter import adapter_for
 from detector_ood.core.scores import FIELDS
 from detector_ood.testing.case import IMAGES
-from detector_ood.testing.contract import Contract, assert_same_predictions, detect, head_like
+from detector_ood.testing.contract import Contract, assert_same_predictions, detect, head_like, network_input
 from tests.support import ROOT, framework, picture, run
 
 framework("mmdet")
@@ -16,7 +18,7 @@ framework("mmdet")
 from mmdet.apis import DetInferencer, inference_detector, init_detector  # noqa: E402
 from mmdet.models import DetTTAModel, RetinaHead  # noqa: E402
 from mmdet.registry import MODELS  # noqa: E402
-from mmengine import Config  # noqa: E402
+from mmengine import TRANSFORMS, Config, Registry  # noqa: E402
 from mmengine.runner import Runner  # noqa: E402
 
 from tests.adapters.mmdet_zoo import PIPELINE, MMDet, as_dicts, initialised, small_config  # noqa: E402
@@ -105,7 +107,8 @@ def load(project, config):
 
 def test_the_config_entry_works_through_inference_detector(project):
     bare, scored = load(project, "base.py"), load(project, "ood.py")
-    assert (type(scored), list(scored.state_dict())) == (type(bare), list(bare.state_dict()))
+    assert isinstance(scored, type(bare))
+    assert list(scored.state_dict()) == list(bare.state_dict())
     expected = as_dicts([inference_detector(bare, project / "12.png")])
     for model in (scored, wrap_with_ood(bare, project / "flow.safetensors")):
         assert_same_predictions(as_dicts([inference_detector(model, project / "12.png")]), expected)
@@ -176,3 +179,50 @@ def test_soft_nms_and_test_time_augmentation_are_refused_by_name():
     model.bbox_head.test_cfg.nms = {"type": "soft_nms", "iou_threshold": 0.5}
     with pytest.raises(OODError, match="Soft-NMS"):
         RETINANET.predict(wrapped, IMAGES)
+
+
+def test_a_scope_of_its_own_and_padding_on_all_sides_as_in_mmyolo():
+    transforms = Registry("transform", parent=TRANSFORMS, scope="centring")
+
+    @transforms.register_module()
+    class Centre:
+        def __call__(self, results):
+            results["img"] = np.pad(results["img"], ((32, 32), (64, 0), (0, 0)))
+            return results | {"pad_param": np.array([32, 32, 64, 0]), "scale_factor": (1.0, 1.0)}
+
+    @MODELS.register_module(force=True)
+    class CentredHead(RetinaHead):
+        def _bbox_post_process(self, results, *args, **kwargs):
+            results.bboxes = results.bboxes - torch.tensor([64, 32, 64, 32])
+            return super()._bbox_post_process(results, *args, **kwargs)
+
+    config = small_config(RETINANET.name)
+    config.model.bbox_head.type = "CentredHead"
+    model = RETINANET.enliven(initialised(config))
+    keys = ("img_shape", "ori_shape", "scale_factor", "pad_param")
+    steps = [PIPELINE[0], {"type": "Centre"}, {"type": "mmdet.PackDetInputs", "meta_keys": keys}]
+    model.cfg.default_scope, model.cfg.test_dataloader.dataset.pipeline = "centring", steps
+    [found], _ = detect(model, IMAGES[:1])
+    torch.testing.assert_close(found.in_input, found.boxes + torch.tensor([64, 32, 64, 32]))
+
+
+@pytest.mark.parametrize(("colours", "depth"), [("grayscale", np.uint8), ("unchanged", np.uint16)])
+def test_images_are_read_as_the_configs_loader_reads_them(colours, depth, tmp_path):
+    config = small_config(RETINANET.name)
+    config.model.backbone.in_channels = 1
+    config.model.data_preprocessor.update(mean=[100], std=[50], bgr_to_rgb=False)
+    config.test_dataloader.dataset.pipeline = [
+        {**PIPELINE[0], "color_type": colours, "to_float32": True},
+        *PIPELINE[1:],
+    ]
+    model = initialised(config)
+    fromarray(np.array(IMAGES[0].convert("L"), depth) * (1 if depth == np.uint8 else 201)).save(tmp_path / "a.png")
+    in_use = network_input(lambda: inference_detector(model, str(tmp_path / "a.png")))
+    assert torch.equal(network_input(lambda: extract(model, tmp_path, altered_images=0)), in_use)
+
+
+def test_returned_views_follow_the_instances():
+    model = RETINANET.build()
+    wrapped = copy.deepcopy(wrap_with_ood(model, head_like(detect(model, IMAGES)[1]), return_views=["logits"]))
+    kept = inference_detector(wrapped, np.array(IMAGES[0])).pred_instances[[3, 1]].cpu()
+    torch.testing.assert_close(kept.ood_views["logits"].sigmoid()[[0, 1], kept.labels], kept.scores)

@@ -1,16 +1,20 @@
 import copy
 import pickle
+from itertools import pairwise
 
+import numpy as np
 import pytest
 import torch
+from PIL import Image
 from torchvision.models import detection, resnet18
+from torchvision.ops import FeaturePyramidNetwork
 from torchvision.transforms.functional import to_tensor
 
 from detector_ood import OODError, extract, fit_ood, load_dataset, wrap_with_ood
 from detector_ood.core.scores import FIELDS
 from detector_ood.data import read_image
 from detector_ood.testing.case import IMAGES, Case
-from detector_ood.testing.contract import Contract, assert_same_predictions
+from detector_ood.testing.contract import Contract, assert_same_predictions, detect, head_like, network_input
 from tests.support import CLASSES, toy_detector
 
 TWO_STAGE = {"min_size": 96, "max_size": 128, "rpn_post_nms_top_n_test": 24, "box_detections_per_img": 6}
@@ -165,3 +169,87 @@ def test_a_compiled_backbone_works_and_a_compiled_whole_is_refused(detector, hea
         wrap_with_ood(torch.compile(detector, backend="eager"), head)
     detector.backbone.body = torch.compile(detector.backbone.body, backend="eager")
     torch.testing.assert_close(wrap_with_ood(detector, head)(images), expected)
+
+
+class Trunk(torch.nn.Module):
+    """A backbone whose `body` returns a list, with the channels where `order` puts them."""
+
+    out_channels = 8
+
+    def __init__(self, widths, order=(0, 1, 2, 3), channels=3):
+        super().__init__()
+        self.body, self.order = Stages([channels, *widths], order), tuple(np.argsort(order))
+        self.fpn = FeaturePyramidNetwork(widths, 8)
+
+    def forward(self, pixels):
+        return self.fpn({str(index): each.permute(self.order) for index, each in enumerate(self.body(pixels))})
+
+
+class Stages(torch.nn.ModuleList):
+    def __init__(self, widths, order):
+        super().__init__(torch.nn.Conv2d(*pair, 4, 4) for pair in pairwise(widths))
+        self.order = order
+
+    def forward(self, pixels):
+        return [(pixels := stage(pixels)).permute(self.order) for stage in self]
+
+
+def on_trunk(widths, *args, kind=detection.FasterRCNN, channels=3, **options):
+    torch.manual_seed(0)
+    anchors = detection.rpn.AnchorGenerator([(16,)] * len(widths), [(1.0,)] * len(widths))
+    trunk = Trunk(widths, *args, channels=channels)
+    return kind(trunk, 3, rpn_anchor_generator=anchors, **TWO_STAGE, **options).eval()
+
+
+@pytest.mark.parametrize("size", [(160, 128), (96, 96), (64, 128)])
+def test_a_trunk_with_its_channels_last_gives_the_same_views(size):
+    images = [IMAGES[0].resize(size)]
+    first, last = (detect(on_trunk([24, 40], order), images)[1] for order in ((0, 1, 2, 3), (0, 2, 3, 1)))
+    assert (last["mid"].shape[1], last["backbone"].shape[1]) == (24, 40)
+    torch.testing.assert_close(first, last)
+
+
+def test_a_lone_stage_is_one_view_and_a_head_that_read_it_twice_still_scores(images):
+    model = on_trunk([24])
+    [found], views = detect(model, IMAGES[:1])
+    assert "mid" not in extract(model, IMAGES, class_names=CLASSES).views
+    head = head_like(twice := views | {"mid": views["backbone"]})
+    torch.testing.assert_close(
+        wrap_with_ood(model, head)(images[:1])[0]["ood_p_value"], head(twice, found.labels).p_value
+    )
+
+
+@pytest.mark.parametrize(("mode", "white"), [("L", 1), ("RGBA", 1), ("RGB", 255)])
+def test_files_become_the_tensors_that_the_transform_expects(mode, white, tmp_path):
+    count = len(mode)
+    model = on_trunk([8, 16], channels=count, image_mean=[0.4 * white] * count, image_std=[0.2 * white] * count)
+    image = Image.merge(mode, [*IMAGES[0].split(), IMAGES[0].convert("L")][:count])
+    for index in range(5):
+        image.save(tmp_path / f"{index}.png")
+    in_use = network_input(lambda: model([to_tensor(image) * white]))
+    torch.testing.assert_close(
+        network_input(lambda: extract(model, tmp_path, class_names=CLASSES, altered_images=0)), in_use
+    )
+    assert len(extract(model, tmp_path, class_names=CLASSES, altered_images=5).twin_views["logits"])
+    [found], _ = detect(model, [image])
+    torch.testing.assert_close(found.picture(), to_tensor(image))
+
+
+def test_a_subclass_is_called_with_its_own_arguments(images):
+    class ForInference(detection.FasterRCNN):
+        def forward(self, images, *, most=3):
+            self.roi_heads.detections_per_img = most
+            return super().forward(images)
+
+    model = on_trunk([8, 16], kind=ForInference)
+    wrapped = wrap_with_ood(model, head_like(detect(model, IMAGES)[1]))
+    assert [len(wrapped(images, **options)[0]["is_ood"]) for options in ({}, {"most": 2})] == [3, 2]
+
+
+def test_returned_views_are_those_of_the_records(head, detector, images):
+    [found] = wrap_with_ood(detector, head, return_views=["logits", "neck"])(images[:1])
+    records, strong = extract(detector, IMAGES[:1], class_names=CLASSES), found["scores"] >= 0.2
+    for name, view in found["ood_views"].items():
+        torch.testing.assert_close(view[strong], records.views[name])
+    with pytest.raises(OODError, match="no view 'encoder' to return"):
+        wrap_with_ood(detector, head, return_views=["encoder"])

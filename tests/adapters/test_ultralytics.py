@@ -1,18 +1,25 @@
 import copy
+import csv
+import json
+import pickle
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
-from PIL import ImageOps
+from msgspec.structs import replace
+from PIL import Image, ImageOps
 from torchvision.transforms.functional import to_tensor
 
-from detector_ood import OODError, wrap_with_ood
+from detector_ood import OODError, Records, extract, wrap_with_ood
 from detector_ood.capture.adapter import adapter_for
 from detector_ood.core.fingerprint import difference, fingerprint
 from detector_ood.core.scores import FIELDS
+from detector_ood.data import Sample
+from detector_ood.records.matching import Matcher, Outcome
 from detector_ood.testing.case import IMAGES, Case
-from detector_ood.testing.contract import Contract, detect, head_like
-from tests.support import framework, plain_support
+from detector_ood.testing.contract import Contract, detect, head_like, network_input
+from tests.support import framework, plain_support, run
 
 ultralytics = framework("ultralytics")
 
@@ -158,3 +165,94 @@ def test_what_cannot_work_is_refused_by_name(model, wrapped):
             adapter_for(ultralytics.YOLO(name))
     with pytest.raises(OODError, match="pass the `YOLO`"):
         adapter_for(model.model)
+
+
+@pytest.fixture(scope="module")
+def result(model):
+    head = head_like(detect(model, IMAGES)[1])
+    head.info = replace(head.info, min_confidence=0.01)
+    wrapped = wrap_with_ood(model, head, return_views=["logits"])
+    wrapped.false_alarm_rate = wrapped(IMAGES[0], verbose=False)[0].ood_p_value.quantile(0.3).item()
+    [result] = wrapped(IMAGES[0], verbose=False)
+    assert 0 < result.is_ood.sum() < len(result)
+    return result
+
+
+def test_tables_and_pictures_show_the_flag(result):
+    assert [row["is_ood"] for row in json.loads(result.to_json())] == result.is_ood.tolist()
+    rows = csv.DictReader(result.to_csv().splitlines())
+    assert [float(row["ood_p_value"]) for row in rows] == pytest.approx(result.ood_p_value.tolist(), rel=1e-4)
+    for part in (result[result.is_ood], result[~result.is_ood]):
+        plain = ultralytics.engine.results.Results(part.orig_img, "", part.names, part.boxes.data)
+        assert np.array_equal(part.plot(), plain.plot()) != bool(part.is_ood.any())
+
+
+def test_fields_follow_boxes_that_are_put_in_place(result):
+    order, changed = torch.tensor([5, 0, 3]), result.cpu()
+    changed.update(boxes=torch.cat([result.boxes.data[order], torch.tensor([[1, 1, 9, 9, 0.123, 0]])]))
+    assert changed.ood_p_value.tolist() == [*result.ood_p_value[order].tolist(), 1]
+    changed.boxes = changed.boxes[1:3]
+    assert torch.equal(changed.ood_views["logits"], result.ood_views["logits"][order[1:]])
+    assert changed.numpy()[1].is_ood.tolist() == [result.is_ood[3].item()]
+
+
+@pytest.mark.parametrize("tracker", [{}, {"tracker": "bytetrack.yaml"}, {"tracker": "botsort.yaml"}], ids=str)
+def test_tracked_boxes_keep_their_own_scores(model, tracker):
+    wrapped, bare = wrap_with_ood(model, head_like(detect(model, IMAGES)[1])), Ultralytics("").copy(model)
+    bare.callbacks = copy.deepcopy(bare.callbacks)
+    [plain] = wrapped(IMAGES[0], conf=0.1, verbose=False)
+    own = dict(zip(plain.boxes.conf.tolist(), plain.ood_log_likelihood.tolist(), strict=True))
+    ours, theirs = (
+        [each.track(IMAGES[0], persist=True, verbose=False, **tracker)[0] for _ in range(3)][-1]
+        for each in (wrapped, bare)
+    )
+    assert ours.boxes.is_track
+    assert torch.equal(ours.boxes.xyxy, theirs.boxes.xyxy)
+    assert ours.ood_log_likelihood.tolist() == [own.get(each, 0) for each in ours.boxes.conf.tolist()]
+
+
+def test_a_wrapped_model_survives_pickling_and_copying(wrapped):
+    expected = wrapped(IMAGES[0], verbose=False)[0].ood_log_likelihood
+    for other in (pickle.loads(pickle.dumps(wrapped)), copy.deepcopy(wrapped)):
+        assert torch.equal(other(IMAGES[0], verbose=False)[0].ood_log_likelihood, expected)
+
+
+def test_fitting_chooses_the_device_as_predicting_does(model, monkeypatch):
+    asked, select = [], ultralytics.engine.predictor.select_device
+    adapter, bare = adapter_for(model), Ultralytics("").copy(model)
+    assert "support" in adapter.views
+    monkeypatch.setattr(
+        ultralytics.engine.predictor, "select_device", lambda device, **_: asked.append(device) or select("cpu")
+    )
+    bare(IMAGES[0], verbose=False), adapter.detect(IMAGES[:1], ["logits"], 0.2)
+    assert asked[0] == asked[1]
+
+
+@pytest.mark.parametrize("mode", ["L", "RGBA"])
+def test_one_and_four_channels_are_fitted_as_opencv_reads_them(mode, tmp_path):
+    model = ultralytics.YOLO("yolo11n.yaml")
+    model.model = ultralytics.nn.tasks.DetectionModel("yolo11n.yaml", len(mode), 2, verbose=False).eval()
+    model.overrides.update(imgsz=96, verbose=False)
+    Image.merge(mode, [*IMAGES[0].split(), IMAGES[0].convert("L")][: len(mode)]).save(tmp_path / "a.png")
+    array = framework("cv2").imread(str(tmp_path / "a.png"), -1)
+    in_use = network_input(lambda: model(array))
+    for data in (tmp_path, [array]):
+        adapter = adapter_for(model)
+        assert "support" in adapter.views
+        assert torch.equal(network_input(partial(extract, adapter, data, altered_images=0)), in_use)
+
+
+def test_the_command_opens_its_weights_and_the_names_match_as_it_read_them(model, tmp_path, capsys):
+    written = ["on", "01", "007", "1.50", "null", "0x1f", "1_000", "12:30", "No", "n", "1e3", "2024-01-02"]
+    (tmp_path / "data.yaml").write_text("train: images\nnames:\n" + "".join(f"- {name}\n" for name in written))
+    trained = ultralytics.nn.autobackend.check_class_names(ultralytics.utils.YAML.load(tmp_path / "data.yaml")["names"])
+    for index, name in enumerate(written):
+        sample = Sample(tmp_path, np.array([[0.0, 0, 9, 9]]), [name], np.zeros(1, bool), np.zeros(1, bool))
+        assert Matcher(list(trained.values()), written)(sample.boxes, np.array([index]), sample)[0] == Outcome.CORRECT
+
+    torch.save({"model": model.model, "train_args": {"imgsz": 128}}, tmp_path / "best.pt")
+    IMAGES[0].save(tmp_path / "a.png")
+    assert not run("extract", tmp_path / "a.png", "-d", tmp_path / "best.pt", "-o", tmp_path / "records")
+    assert Records.load(tmp_path / "records").detector.preparation == {"imgsz": "128"}
+    torch.save(model.model.state_dict(), tmp_path / "state.pt")
+    assert "file.py:function" in run("extract", tmp_path / "a.png", "-d", tmp_path / "state.pt", "-o", tmp_path / "no")

@@ -41,8 +41,11 @@ class YOLOv7(Case):
         with torch.no_grad():
             return model.fuse() if "fused" in self.name else model
 
+    def last_layer(self, model):
+        return next(each for each in model.modules() if hasattr(each, "anchor_grid"))
+
     def layers(self, model):
-        return list(model.model[-1].m)
+        return list(self.last_layer(model).m)
 
     def shift(self, model, column, amount):
         for each in {0, min(column, self.classes)}:  # objectness too
@@ -63,12 +66,12 @@ class YOLOv7(Case):
         return torch.from_numpy(np.stack(boxed)).permute(0, 3, 1, 2).contiguous() / 255
 
     @torch.no_grad()
-    def predict(self, model, images):
+    def predict(self, model, images, nms=general.non_max_suppression):
         prediction = model(self.pixels(model, images))[0]
         if hasattr(model, "run_nms"):
-            kept, scores = model.run_nms(general.non_max_suppression, prediction, 0.05)
+            kept, scores = model.run_nms(nms, prediction, 0.05)
         else:
-            kept, scores = general.non_max_suppression(prediction, 0.05), [None] * len(images)
+            kept, scores = nms(prediction, 0.05), [None] * len(images)
         return [
             {
                 "boxes": rows[:, :4],
@@ -83,7 +86,7 @@ class YOLOv7(Case):
     def box_of(self, model, image, views, label):
         """The oracle: the row of the model's own output that has these logits, at the cell that has these features."""
         inputs = []
-        with model.model[-1].register_forward_pre_hook(lambda _, args: inputs.extend(args[0])):
+        with self.last_layer(model).register_forward_pre_hook(lambda _, args: inputs.extend(args[0])):
             prediction, raw = model(self.pixels(model, [image]))
         own = [
             (level[0, ..., 4:] == views["logits"]).all(-1)

@@ -10,6 +10,7 @@ import pytest
 from PIL import Image
 
 from detector_ood import OODError, load_dataset
+from detector_ood.data import locate
 from detector_ood.data.load import open_dataset
 
 BOX = [10, 20, 40, 60]
@@ -90,6 +91,29 @@ GOOD = {
         "x.json": coco(None, {"bbox": [], "segmentation": [[10, 20, 40, 30, 20, 60]]}),
         "a.jpg": IMAGE,
     },
+    "coco with sizes of -1": {"x.json": coco({"width": -1, "height": -1}), "a.jpg": IMAGE},
+    "coco with keypoints alone": {"annotations/person_keypoints_val.json": coco(), "val/a.jpg": IMAGE},
+    "coco turned in CVAT": {
+        "x.json": coco(None, {"bbox": [5, 25, 40, 30], "attributes": {"rotation": 270}}),
+        "a.jpg": IMAGE,
+    },
+    "lvis": {
+        "lvis_v1_val.json": coco({"file_name": None, "coco_url": "http://example.org/train2017/a.jpg"}),
+        "train2017/a.jpg": IMAGE,
+        "val2017/a.jpg": b"other",
+    },
+    "voc turned in CVAT": {
+        "a.xml": voc(
+            "",
+            [5, 25, 45, 55],
+            "<attributes><attribute><name>rotation</name><value>90</value></attribute></attributes>",
+        ),
+        "a.jpg": IMAGE,
+    },
+    "voc with sizes of -1": {"a.xml": voc("<size><width>-1</width><height>-1</height></size>"), "a.jpg": IMAGE},
+    "yolo with a confidence": yolo(f"{ROW} 0.9"),
+    "yolo polygon with a confidence": yolo("0 0.1 0.25 0.4 0.3 0.2 0.75 0.9"),
+    "yolo that lists an image": yolo(config="train: [images/a.jpg]\nnames: [cat]"),
     "voc": {"Annotations/a.xml": voc("<filename>a.jpg</filename>"), "JPEGImages/a.jpg": IMAGE},
     "voc renamed": {"b.xml": voc("<filename>old.jpg</filename>"), "b.JPG": IMAGE},
     "voc by its tag": {
@@ -174,7 +198,15 @@ BAD = {
     "CVAT's own XML": ({"annotations.xml": "<annotations/>"}, "Export as Pascal VOC"),
     "a class past the end": (yolo(f"{ROW}\n3{ROW[1:]}"), "a.txt, line 2: class 3 has no name"),
     "pixels": (yolo("0 25 40 30 40"), "line 1: the coordinates look like pixels"),
-    "a sixth column": (yolo(f"{ROW} 0.9"), "line 1: 6 columns"),
+    "a sixth column": (yolo(f"{ROW} 17"), "line 1: 6 columns"),
+    "labels in a list of records": ({"img/a.jpg": IMAGE, "det/x.json": '[{"name": "a.jpg", "box2d": {}}]'}, "x.json"),
+    "labels in lines of JSON": (
+        {"a.jpg": IMAGE, "metadata.jsonl": '{"file_name": "a.jpg", "bbox": []}'},
+        "metadata.jsonl",
+    ),
+    "labels in one text file": ({"a.jpg": IMAGE, "all.txt": "img/a.jpg 10,20,40,60,0"}, "all.txt"),
+    "labels in a binary file": ({"a.jpg": IMAGE, "cars_annos.mat": b"\0"}, "cars_annos.mat"),
+    "only photos that cannot be read": ({"a.HEIC": b"x"}, "1 .heic photos"),
     "NaN": (yolo("0 nan 0.5 0.1 0.1"), "line 1: a coordinate is not a finite"),
     "a wrong count": (yolo(config=f"{NAMES}\nnc: 2"), "counts 2 classes but names 1"),
     "a key twice": (yolo(config=f"{NAMES}\nnames: [dog]"), "(?s)data.yaml.*duplicate key"),
@@ -249,6 +281,16 @@ def test_crowd_and_difficult_boxes_are_marked(tmp_path):
     "files",
     [
         {
+            name: content
+            for part in ("train", "valid")
+            for name, content in {f"annotations/my_{part}_coco.json": coco(), f"images/{part}/a.jpg": IMAGE}.items()
+        },
+        {
+            f"{part}/{name}": content
+            for part in ("train", "valid")
+            for name, content in {"labels.json": coco(), "data/a.jpg": IMAGE}.items()
+        },
+        {
             f"{part}/{name}": content
             for part in ("train", "valid")
             for name, content in {"_annotations.coco.json": coco(), "a.jpg": IMAGE}.items()
@@ -297,15 +339,81 @@ def test_voc_splits_by_year_and_by_camera(tmp_path):
         open_dataset(tmp_path, None, ("val",))
 
 
-def test_a_copy_reads_its_own_images_not_the_originals(tmp_path):
-    for name in ("original", "copy"):
-        config = f"train: {tmp_path}/original/train/images\nnames: [cat]"
-        write(tmp_path / name, {"data.yaml": config, "train/images/a.jpg": IMAGE, "train/labels/a.txt": ROW})
-    assert load_dataset(tmp_path / "copy")[0].image_path == tmp_path / "copy/train/images/a.jpg"
+@pytest.mark.parametrize(
+    "entry", ["train: ../b/images", "train: {root}/b/images", "path: b\ntrain: images", "path: kept\ntrain: images"]
+)
+def test_a_written_path_that_exists_wins(tmp_path, monkeypatch, entry):
+    write(tmp_path / "a", yolo(config=f"{entry.format(root=tmp_path)}\nnames: [cat]"))
+    write(meant := tmp_path / ("sets/kept" if "kept" in entry else "b"), yolo())
+    write(tmp_path, {"Ultralytics/settings.json": json.dumps({"datasets_dir": str(tmp_path / "sets")})})
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("YOLO_CONFIG_DIR", str(tmp_path))
+    assert load_dataset(tmp_path / "a")[0].image_path == meant / "images/a.jpg"
 
 
-def test_reported_cases(shared):
-    subprocess.run([sys.executable, shared / "inputs/check.py"], check=True)
+def test_a_count_without_names_gives_ultralytics_names(tmp_path):
+    assert load_dataset(write(tmp_path, yolo(config="train: images\nnc: 2"))).class_names == ["class_0", "class_1"]
+
+
+def test_a_class_called_train_is_no_split_and_notes_are_no_labels(tmp_path):
+    notes = {"README.txt": "Taken on 1 2 3 4 May", "times.csv": "a.jpg,12:00", "unlabelled/list.txt": "a.jpg"}
+    write(tmp_path, {"bus/a.jpg": IMAGE, "train/b.jpg": IMAGE, "bus/c.heic": b"x"} | notes)
+    dataset = load_dataset(tmp_path, "train")
+    assert (len(dataset), list(dataset.notes.values())) == (2, [1])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a file system that tells case")
+def test_names_that_differ_in_case_alone_keep_their_own_labels(tmp_path):
+    images = {"images/Ab.jpg": IMAGE, "images/ab.jpg": IMAGE}
+    in_yolo = {"data.yaml": "train: images\nnames: [cat, dog]", "labels/Ab.txt": ROW, "labels/ab.txt": "1" + ROW[1:]}
+    in_voc = {"Annotations/Ab.xml": voc(), "Annotations/ab.xml": voc(name="dog"), "ImageSets/Main/train.txt": "Ab\nab"}
+    for name, labels in (("yolo", in_yolo), ("voc", in_voc)):
+        dataset = load_dataset(write(tmp_path / name, images | labels), "train")
+        assert {each.image_path.stem: each.class_names for each in dataset} == {"Ab": ["cat"], "ab": ["dog"]}
+    (tmp_path / "yolo/labels/ab.txt").unlink()
+    assert [each.class_names for each in load_dataset(tmp_path / "yolo")] == [["cat"], []]
+
+
+@pytest.mark.parametrize(("stated", "expected"), [((100, 80), [60, 20, 90, 60]), ((80, 100), BOX)])
+def test_an_upside_down_image_follows_the_convention_of_the_sideways_ones(tmp_path, stated, expected):
+    for name, orientation in (("a", 3), ("b", 6)):
+        (exif := Image.Exif())[0x112] = orientation
+        Image.new("RGB", (100, 80)).save(tmp_path / f"{name}.jpg", exif=exif)
+    content = json.loads(coco())
+    content["images"].append({"id": 2, "file_name": "b.jpg", "width": stated[0], "height": stated[1]})
+    assert load_dataset(write(tmp_path, {"x.json": json.dumps(content)}))[0].boxes.tolist() == [expected]
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"x.json": coco().replace('"images": [', '"images": [{"id": 2, "file_name": "gone.jpg"}, '), "a.jpg": IMAGE},
+        {"a.xml": voc(), "gone.xml": voc(), "a.jpg": IMAGE},
+        yolo(config="train: list.txt\nnames: [cat]") | {"list.txt": "images/a.jpg\nimages/gone.jpg"},
+    ],
+)
+def test_missing_images_are_skipped_on_request_and_counted(tmp_path, files):
+    with pytest.raises(OODError, match="skip_missing"):
+        load_dataset(write(tmp_path, files))
+    dataset = load_dataset(tmp_path, skip_missing=True)
+    assert (len(dataset), dataset.notes["listed images that are missing (left out)"]) == (1, 1)
+
+
+def test_work_grows_in_step_with_clips_whose_frames_share_their_names(tmp_path, monkeypatch):
+    calls, counts = [], []
+    monkeypatch.setattr(locate, "folded", lambda name: calls.append(name) or name)
+    for clips in (20, 80):
+        files = {"ImageSets/Main/train.txt": "\n".join(f"clip{each}/0" for each in range(clips))}
+        for each in range(clips):
+            files |= {f"Annotations/clip{each}/0.xml": voc(), f"frames/clip{each}/0.png": IMAGE}
+        assert len(load_dataset(write(tmp_path / str(clips), files), "train")) == clips
+        counts.append(len(calls))
+    assert counts[1] - counts[0] < 5 * counts[0]
+
+
+@pytest.mark.parametrize("folder", ["inputs", "inputs/new"])
+def test_reported_cases(shared, folder):
+    subprocess.run([sys.executable, shared / "inputs/check.py", shared / folder], check=True)
 
 
 @pytest.mark.parametrize(("path", "images"), [("aquarium/data.yaml", 638), ("bccd", 364), ("coco", 120)])
