@@ -148,7 +148,7 @@ def rates() -> Rows:
     """Familiar boxes flagged at 0.05, %"""
 
     def outside(name: str, recipe: str) -> str:
-        boxes = records(name, "coco")
+        boxes = half(records(name, "coco"))
         return alarms(head(name, recipe), boxes[~head(name, recipe).score.is_covered.numpy()[boxes.labels]])
 
     def with_two_boxes(name: str) -> str:
@@ -219,6 +219,7 @@ def ablation() -> Rows:
             settings = [f"terms.{view}.{term}=0" for term in group]
             title = f"Without `{group[0] if view in ('logits', 'joint') else view}`"
             yield title, lambda name, s=settings: cell(name, head(name, "default", *s))
+    yield "Without the relief", lambda name: cell(name, head(name, "default", "relief=0"))
     yield "Without altered copies", lambda name: cell(name, fit_ood(replace(records(name, "train"), twin=None)))
 
 

@@ -7,11 +7,12 @@ terms:
   joint: { stand_in: 1.7 }
 few_classes: { logits: 0.1, mid: 5, joint: 0.3 }
 credit: 1
+relief: 1.7
 fallback:
   logits: { certainty: 1 }
 rank: 64
 flow:
-  blocks: 2
+  blocks: 1
   layers: 2
   width: 64
   acceptance_layers: 2

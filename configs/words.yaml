@@ -3,7 +3,7 @@ extends: default
 terms:
   encoder: { word: 8, direction: 4 }
 fallback:
-  encoder: { word: 0.2 }
+  encoder: { misnomer: 30 }
 doubt: 0.6
 encoder:
   name: google/siglip-base-patch16-224

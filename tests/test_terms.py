@@ -28,7 +28,7 @@ RECIPE = quick("default", "subspace=4", "rank=256")
 LAYOUT = LogitLayout(1, SIZE, SIZE - 1, "sigmoid")  # objectness, then nine classes, of which the first three have boxes
 WORDS = torch.nn.functional.normalize(torch.randn(12, SIZE, generator=torch.Generator().manual_seed(0)))
 VOCABULARY = Vocabulary(list("abcdefghijkl"), WORDS, 1.0, torch.arange(9), everyday=8)
-VIEWS = {"word": "encoder", "level": "support"}  # the others are tried on the logits
+VIEWS = {"word": "encoder", "misnomer": "encoder", "level": "support"}  # the others are tried on the logits
 
 
 def boxes(count, seed=0):
@@ -132,11 +132,18 @@ class Formulas:
         ridge = Ridge(0.03 * (good**2).sum(1).mean()).fit([*good, *bad], [1] * len(good) + [-1] * len(bad), weights)
         return self.offsets @ ridge.coef_
 
-    def word(self):
+    def beliefs(self):
         seen, belief = (special.softmax(each @ WORDS.numpy().T / 2, 1) for each in (self.x, self.test))
         suits = np.stack([seen[self.labels == label].mean(0) for label in range(CLASSES)])
         suits = np.maximum(suits / suits.max(1, keepdims=True), np.eye(CLASSES, len(WORDS)))
-        return np.log((belief * suits[self.test_labels]).sum(1))
+        return belief, suits[self.test_labels]
+
+    def word(self):
+        return np.log(np.prod(self.beliefs(), 0).sum(1))
+
+    def misnomer(self):
+        belief, suits = self.beliefs()
+        return -np.maximum((belief * (1 - suits)).max(1) - 1 / 3, 0)
 
     def likelihood(self):
         return equation_7(self.terms.terms.likelihood.flow, self.test)

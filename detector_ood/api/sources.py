@@ -79,10 +79,10 @@ def fitting_boxes(familiar: Records, stand_ins: Records) -> tuple[Boxes, Boxes]:
     if len(used):
         photos[used] = copy_groups(torch.from_numpy(familiar.scenes[used]), torch.from_numpy(counts))
 
-    def grouped(records: Records, twins: torch.Tensor | None = None) -> Boxes:
+    def grouped(records: Records, twins: torch.Tensor | None = None, pairs: torch.Tensor | None = None) -> Boxes:
         ids, groups = (torch.from_numpy(each[records.image]) for each in (records.image_ids, photos))
         labels, checked = torch.from_numpy(records.labels).long(), not (records.outcome == Outcome.UNLABELLED).any()
-        return only_finite(Boxes(records.views, labels, ids, groups, twins, checked))
+        return only_finite(Boxes(records.views, labels, ids, groups, twins, checked, pairs))
 
     if familiar.twin is None or not familiar.twin_views.keys() >= familiar.views.keys():
         return grouped(familiar), grouped(stand_ins)
@@ -90,7 +90,7 @@ def fitting_boxes(familiar: Records, stand_ins: Records) -> tuple[Boxes, Boxes]:
     twins = familiar.twin[rows[len(familiar) :]]
     views = {name: torch.cat([view, familiar.twin_views[name][twins]]) for name, view in familiar.views.items()}
     both = replace(replace(familiar, views={})[rows], views=views)
-    return grouped(both, torch.arange(len(rows)) >= len(familiar)), grouped(stand_ins)
+    return grouped(both, torch.arange(len(rows)) >= len(familiar), torch.from_numpy(rows)), grouped(stand_ins)
 
 
 def site_boxes(

@@ -17,6 +17,7 @@ class Boxes:
     photos: Tensor | None = None  # where images are copies of one another: an id that the copies share
     twins: Tensor | None = None  # which rows repeat another box, as found in an altered copy of its image
     checked: bool = True  # if not, no label says that they are familiar, and some may be unknowns
+    pairs: Tensor | None = None  # an index that a box shares with its twin
 
     def __len__(self) -> int:
         return len(self.labels)

@@ -46,6 +46,7 @@ class Recipe(Struct, frozen=True, forbid_unknown_fields=True):
         default_factory=dict
     )  # factors on views' weights, for such detectors
     credit: Annotated[float, Meta(ge=0, le=10)] = 0.0  # up to how many deviations a term can speak for a box
+    relief: Annotated[float, Meta(ge=0, le=10)] = 0.0  # a factor on what a poor picture is expected to cost a box
     doubt: Rate = 1.0  # the share of familiar boxes, lowest first, for which a second network is asked
     rank: Annotated[int, Meta(ge=1, le=256)] = 256  # the leading directions that are kept of a view
     subspace: Annotated[int, Meta(ge=1, le=256)] = 32  # the dimensions of a term's flow

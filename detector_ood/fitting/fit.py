@@ -25,6 +25,7 @@ from detector_ood.fitting.choice import (
     without_memory,
 )
 from detector_ood.fitting.cross_fit import CrossFit, Fit, Weights, fit_class_free
+from detector_ood.fitting.relief import fit_relief
 from detector_ood.fitting.strays import about_normal, strays
 from detector_ood.score.checkpoint import MAX_SEEN_IMAGES, Checkpoint
 from detector_ood.score.info import HeadInfo
@@ -128,15 +129,17 @@ def _score(material: Material, recipe: Recipe, setting: Setting) -> Score:
     setting = replace(setting, classes=classes, stand_in_count=len(stand_ins))
     prior = for_class_count(serving_terms(recipe.weights, boxes, setting, required_by=recipe), recipe, setting)
     fit = _cross_fit(boxes, stand_ins, _checked_unknowns(material, recipe, prior, label_count), prior, recipe, setting)
-    own = _counted(fit, boxes, note=True)
+    relief, relieved = fit_relief(boxes[fit.held_out], fit.scores, prior, recipe.relief * recipe.has_terms)
+    own = _counted(fit._replace(scores=relieved), boxes, note=True)
     if class_free is None or free is None:
-        return Score(fit.term_sum, None, calibration(own, None, covered))
+        return Score(fit.term_sum, None, calibration(own, None, covered), relief)
     # One scale for both sums, so that log-likelihoods of all classes can be ranked together.
-    factor = (own.scores.quantile(DEFAULT_RATE) / free.scores.quantile(DEFAULT_RATE / 2).clamp(max=-1e-3)).abs()
-    class_free.term_sum.scale(factor)
-    return Score(
-        fit.term_sum, class_free.term_sum, calibration(own, Scored(free.scores * factor, free.labels), covered)
-    )
+    levels = torch.tensor([DEFAULT_RATE / 2, 0.5])
+    (own_low, own_typical), (low, typical) = own.scores.quantile(levels), free.scores.quantile(levels)
+    factor = ((own_typical - own_low) / (typical - low).clamp(min=1e-3)).clamp(min=1e-3)
+    class_free.term_sum.rescale(factor, offset := own_typical - factor * typical)
+    free = Scored(free.scores * factor + offset, free.labels)
+    return Score(fit.term_sum, class_free.term_sum, calibration(own, free, covered), relief)
 
 
 def _checked_unknowns(material: Material, recipe: Recipe, prior: Weights, label_count: int) -> Boxes | None:

@@ -18,6 +18,7 @@ from detector_ood.core.versions import decode_versioned
 from detector_ood.score.calibration import Calibration
 from detector_ood.score.info import FORMAT_VERSION, HeadInfo
 from detector_ood.score.migration import from_format_1
+from detector_ood.score.relief import Relief
 from detector_ood.score.score import Score
 from detector_ood.score.sum import TermSum
 from detector_ood.terms import NAMES
@@ -38,6 +39,7 @@ class _Layout(msgspec.Struct):
     terms: dict[str, list[str]]
     checksum: str
     fallback: dict[str, list[str]] | None = None
+    relief: list[str] | None = None  # its views
 
 
 def _checksum(tensors: Mapping[str, Tensor]) -> str:
@@ -51,7 +53,12 @@ def write_checkpoint(checkpoint: Checkpoint, path: StrPath) -> None:
     info, score, fit_images, site_images = checkpoint
     state = {**score.state_dict(), "fit_images": fit_images, "site_images": site_images}
     tensors = {name: tensor.cpu().contiguous().clone() for name, tensor in state.items()}
-    layout = _Layout(score.sum.terms, _checksum(tensors), score.fallback.terms if score.fallback else None)
+    layout = _Layout(
+        score.sum.terms,
+        _checksum(tensors),
+        score.fallback.terms if score.fallback else None,
+        score.relief.view_names if score.relief else None,
+    )
     notes = {_KEY: replace(info, format_version=FORMAT_VERSION), "layout": layout}
     HEAD.write(path, save(tensors, {key: msgspec.json.encode(value).decode() for key, value in notes.items()}))
 
@@ -85,7 +92,7 @@ def read_checkpoint(location: StrPath) -> Checkpoint:
             )
         term_sum = TermSum(terms, info.recipe, standardised="sum.standardiser.offsets" in tensors)
         fallback = TermSum(layout.fallback, info.recipe, standardised=False) if layout.fallback else None
-        score = Score(term_sum, fallback, Calibration())
+        score = Score(term_sum, fallback, Calibration(), Relief(layout.relief) if layout.relief else None)
         score.load_state_dict(tensors)
         return Checkpoint(info, score, *images)
     except OODError:

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from detector_ood.core.views import SIZE, finite_rows
 from detector_ood.score.calibration import Calibration
+from detector_ood.score.relief import Relief
 from detector_ood.score.sum import TermSum
 
 LOWEST = -1e30  # the log-likelihood of a box whose views are not finite, or so far out that the density underflows
@@ -15,9 +16,11 @@ LOWEST = -1e30  # the log-likelihood of a box whose views are not finite, or so 
 class Score(nn.Module):
     """`fallback` judges the labels that `sum` has no class for, by terms that need no box of the class."""
 
-    def __init__(self, term_sum: TermSum, fallback: TermSum | None, calibration: Calibration) -> None:
+    def __init__(
+        self, term_sum: TermSum, fallback: TermSum | None, calibration: Calibration, relief: Relief | None = None
+    ) -> None:
         super().__init__()
-        self.sum, self.fallback, self.calibration = term_sum, fallback, calibration
+        self.sum, self.fallback, self.calibration, self.relief = term_sum, fallback, calibration, relief
         self.view_names = list(dict.fromkeys([*term_sum.terms, *(fallback.terms if fallback else ())]))
 
     @property
@@ -27,7 +30,8 @@ class Score(nn.Module):
 
     def parts(self, views: Mapping[str, Tensor], labels: Tensor) -> Tensor:
         """(N, V): what each of `view_names` adds to the log-likelihood."""
-        parts = self._spread_out(self.sum, self.sum(views, labels))
+        parts = self.sum(views, labels)
+        parts = self._spread_out(self.sum, parts if self.relief is None else self.relief(views, parts))
         if self.fallback is None:
             return parts
         covered = self.is_covered.index_select(0, labels)

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear
+from torch.nn.functional import linear, pad
 
 from detector_ood.core.boxes import Boxes, even_sample
 from detector_ood.core.fitted import Fitted
@@ -51,10 +51,11 @@ class TermSum(Fitted):
     def view_weights(self) -> dict[str, float]:
         return dict(zip(self.terms, self.weights_by_view.sum(1).tolist(), strict=True))
 
-    def scale(self, factor: Tensor) -> None:
-        self.keep(weights=self.weights * factor)
+    def rescale(self, factor: Tensor, offset: Tensor) -> None:
+        """The offset goes to the first view's part."""
+        self.keep(weights=self.weights * factor, offsets=pad(offset[None], (0, len(self.terms) - 1)))
         if self.asks_in_doubt:
-            self.keep(doubt_below=self.doubt_below * factor)
+            self.keep(doubt_below=self.doubt_below * factor + offset)
 
     def fit_terms(self, boxes: Boxes, stand_ins: Boxes, setting: Setting) -> Familiar:
         """Returns what the first view's terms were fitted on."""
@@ -90,7 +91,7 @@ class TermSum(Fitted):
 
     def parts(self, terms: Tensor) -> Tensor:
         """(N, V): each view's part of the sum, from the terms as they stand in it."""
-        parts = linear(terms, self.weights_by_view)
+        parts = linear(terms, self.weights_by_view, self._buffers.get("offsets"))
         return parts * (1 - self.is_costly * ~self.in_doubt(parts)[:, None]) if self.asks_in_doubt else parts
 
     def in_doubt(self, parts: Tensor) -> Tensor:

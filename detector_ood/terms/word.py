@@ -51,6 +51,10 @@ class Word(Term):
         """Each crop's word, as an index into the vocabulary."""
         return linear(values, self.exact_words).argmax(1)
 
+    def beliefs(self, reading: Reading) -> tuple[Tensor, Tensor]:
+        """(N, V) the belief in each word, and how well it suits the box's class."""
+        return linear(reading.values, self.exact_words).softmax(1), self.exact_suits.index_select(0, reading.labels)
+
     def forward(self, reading: Reading) -> Tensor:
-        belief = linear(reading.values, self.exact_words).softmax(1)
-        return ((belief * self.exact_suits.index_select(0, reading.labels)).sum(1) + 1e-9).log()
+        belief, suits = self.beliefs(reading)
+        return ((belief * suits).sum(1) + 1e-9).log()
