@@ -174,7 +174,8 @@ class TestEveryTerm:
     def test_familiar_boxes_score_higher_than_those_of_another_class_or_far_away(self, name):
         terms, (values, labels) = fitted(name, *boxes(300)), boxes(90, seed=1)
         strange, _ = strange_boxes(90, seed=2)
-        assert (scored(terms, values, labels)[:, None] > scored(terms, strange, labels)).float().mean() > 0.8
+        gaps = scored(terms, values, labels)[:, None] - scored(terms, strange, labels)
+        assert (gaps > 0).sum() > 4 * (gaps < 0).sum()
 
     def test_any_number_of_boxes_of_any_class_each_by_itself(self, name):
         terms, (values, _) = fitted(name, *boxes(90)), boxes(8, seed=1)

@@ -49,7 +49,9 @@ def load_detector(spec: str, device: str | None = None) -> tuple[Any, Sequence[s
 
 def _ultralytics(path: str) -> Any:
     if not Path(path).is_file():  # Ultralytics would download a namesake
-        raise OODError(f"The weights {path} do not exist. Check the path.")
+        raise OODError(
+            f"The weights {path} do not exist. Check the path, or name a `file.py:function` that loads them."
+        )
     os.environ.setdefault("YOLO_AUTOINSTALL", "false")  # or it would install whatever package the file names
     loader = require("ultralytics").YOLO
     try:

@@ -136,13 +136,11 @@ class Contract:
 
     def test_maps_are_pooled_where_the_box_is(self, case: Case, model: Any) -> None:
         """A spot on each picture shows where its pixels go in the network's input."""
-        plain = [new("RGB", image.size, (90,) * 3) for image in IMAGES]
-        spotted = [image.copy() for image in plain]
-        for image in spotted:
-            image.paste((250,) * 3, SPOT)
-        before, after = (network_input(partial(case.predict, model, images)) for images in (plain, spotted))
-        found, _ = detect(case.adapter(model), IMAGES)
-        for each, image, change in zip(found, IMAGES, (after - before).abs().mean(1), strict=True):
+        for image in IMAGES:
+            plain, spotted = (new("RGB", image.size, (90,) * 3) for _ in range(2))
+            spotted.paste((250,) * 3, SPOT)
+            before, after = (network_input(partial(case.predict, model, [each])) for each in (plain, spotted))
+            ([each], _), [change] = detect(case.adapter(model), [image]), (after - before).abs().mean(1)
             (height, width), spot = each.input_size, torch.tensor(SPOT).view(2, 2)
             cells = (change > change.max() / 2).nonzero().flip(1)
             low, high = (corner * width / change.shape[1] for corner in (cells.amin(0), cells.amax(0) + 1))

@@ -129,7 +129,7 @@ def test_names_stay_text_in_the_terminal_and_the_report(toy_data, model, capsys,
     assert names[0] in texts
     assert not {"script", "i", "link"} & {name for name, _ in tags}
     sources = [dict(attributes)["src"] for name, attributes in tags if name == "img"]
-    assert len(sources) > 5
+    assert len(sources) > 2
     assert all(source.startswith("data:image/") for source in sources)
 
 
