@@ -10,7 +10,7 @@ from detector_ood.capture.lookups import LOST
 from detector_ood.capture.trace import Trace
 from detector_ood.capture.wrapped import Scoring, WrappedDetector
 from detector_ood.core.errors import OODError
-from detector_ood.core.scores import ALL_FIELDS, map_fields, rows_of
+from detector_ood.core.scores import ALL_FIELDS, VIEWS_FIELD, map_fields, rows_of
 
 
 class WrappedTransformer(WrappedDetector):
@@ -34,7 +34,15 @@ class WrappedTransformer(WrappedDetector):
 class ScoredPipeline(Scoring):
     model: WrappedTransformer
 
+    def _forward(self, inputs: Any) -> Any:
+        """The pipeline takes a batch apart entry by entry, and cannot do so with a dictionary."""
+        outputs = super()._forward(inputs)  # type: ignore[misc]
+        views = {f"{VIEWS_FIELD}.{name}": each for name, each in outputs.get(VIEWS_FIELD, {}).items()}
+        return type(outputs)({name: each for name, each in outputs.items() if name != VIEWS_FIELD} | views)
+
     def postprocess(self, outputs: Any, threshold: float = 0.5) -> list[dict[str, Any]]:
+        if views := {name.partition(".")[2]: each for name, each in outputs.items() if name.startswith(VIEWS_FIELD)}:
+            outputs[VIEWS_FIELD] = views
         boxes = super().postprocess(outputs, threshold)  # type: ignore[misc]
         [kept] = self.model.post_process_object_detection(outputs, threshold, outputs["target_size"])
         fields = map_fields(lambda values: values.tolist(), {name: kept[name] for name in ALL_FIELDS if name in kept})

@@ -220,7 +220,7 @@ class UltralyticsAdapter(Adapter):
     def attach(self, output: Any, scores: Sequence[Scores]) -> Any:
         for result, each in zip(output, scores, strict=True):
             result.__class__ = ScoredResults
-            vars(result).update(each.fields())
+            result.attach(each.fields())
         return output
 
     def detect(self, images: Sequence[Image], views: Collection[str], min_confidence: float) -> list[Detections]:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torchvision.ops import box_iou
 from ultralytics.engine.results import Boxes, Results
 from ultralytics.utils.plotting import colors
 
@@ -21,9 +22,23 @@ class ScoredResults(Results):
     boxes: Any
     names: dict[int, str]
     is_ood: Any
+    _scored_rows: Any
+
+    def attach(self, fields: dict[str, Any]) -> None:
+        self.__dict__.update(fields, _scored_rows=self.boxes.data)
+
+    def __getattribute__(self, name: str) -> Any:
+        return self._fields[name] if name in ALL_FIELDS and name in vars(self) else super().__getattribute__(name)
 
     @property
     def _fields(self) -> dict[str, Any]:
+        """Trackers and users put other boxes in place. One that was not among the old ones is not judged."""
+        if self.boxes is not None and self.boxes.data is not self._scored_rows:
+            rows = _old_rows(self._scored_rows, self.boxes.data)
+            for name in set(ALL_FIELDS) & vars(self).keys():
+                self.attach(
+                    map_fields(partial(_taken, rows=rows, blank=int(name == "ood_p_value")), {name: vars(self)[name]})
+                )
         return {name: vars(self)[name] for name in ALL_FIELDS if name in vars(self)}
 
     def _apply(self, fn: str, *args: Any, **kwargs: Any) -> "ScoredResults":
@@ -38,17 +53,8 @@ class ScoredResults(Results):
 
         result = super()._apply(fn, *args, **kwargs)
         result.__class__ = ScoredResults
-        vars(result).update(map_fields(converted, self._fields))
+        result.attach(map_fields(converted, self._fields))
         return result
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        """Trackers, `update` and users put other boxes in place. One that was not among the old ones is not judged."""
-        if name == "boxes" and value is not None and vars(self).get("boxes") is not None and (fields := self._fields):
-            rows = _old_rows(self.boxes, value)
-            for field, values in fields.items():
-                blank = partial(_taken, rows=rows, blank=int(field == "ood_p_value"))
-                self.__dict__.update(map_fields(blank, {field: values}))
-        super().__setattr__(name, value)
 
     def summary(self, normalize: bool = False, decimals: int = 5) -> list[dict[str, Any]]:
         """Also behind `to_json`, `to_csv` and `to_df`."""
@@ -75,16 +81,19 @@ class ScoredResults(Results):
         return shown.plot(*args, **kwargs)
 
 
-def _old_rows(old: Boxes, new: Boxes) -> Tensor:
-    """Each new box's row among the old ones, known by its corners or its confidence, or -1."""
-    before, after = (torch.as_tensor(each.data).detach().cpu().float() for each in (old, new))
+def _old_rows(old: Any, new: Any) -> Tensor:
+    """Each new box's row among the old ones, known by its corners, its confidence or its place; or -1."""
+    before, after = (torch.as_tensor(each).detach().cpu().float() for each in (old, new))
     if not len(before):
         return torch.full((len(after),), -1)
     distance = (after[:, None, :4] - before[:, :4]).abs().sum(2)
     same_corners, same_confidence = distance == 0, after[:, -2, None] == before[:, -2]
     in_place = torch.eye(len(after)) if len(after) == len(before) else 0
     same_class = after[:, -1, None] == before[:, -1]
-    best = (8 * same_corners + 4 * same_confidence + 2 * same_class + in_place + 1 / (2 + distance)).max(1)
+    only_moved = in_place * same_class * (box_iou(after[:, :4], before[:, :4]) > 0.5)
+    best = (
+        16 * same_corners + 8 * same_confidence + 4 * only_moved + 2 * same_class + in_place + 1 / (2 + distance)
+    ).max(1)
     return torch.where(best.values >= 4, best.indices, -1)
 
 

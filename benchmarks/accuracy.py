@@ -5,7 +5,7 @@ Test images are halved by their hash. Designs were chosen on the even half; this
 
 import logging
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 
@@ -257,19 +257,18 @@ def _cell(make: Callable[[str], str], name: str) -> str:
         return "-"
 
 
-def main(tables: list[str]) -> None:
-    logging.disable(logging.WARNING)
-    for table in map(TABLES.__getitem__, tables or TABLES):
-        with_mean = table in (caught, ablation)
-        header = [*PAIRS, *(["Mean"] if with_mean else []), *(name for name in BENCHMARKS if name not in PAIRS)]
-        print(f"\n| {table.__doc__} | {' | '.join(header)} |\n|{' --- |' * (1 + len(header))}")
-        for title, make in table():
-            cells = {name: _cell(make, name) for name in BENCHMARKS}
-            if with_mean:
-                values = [cells[name].split()[0] for name in PAIRS]
-                cells["Mean"] = "" if "-" in values or "boxes" in title else f"{np.mean(list(map(float, values))):.0f}"
-            print(f"| {title} | {' | '.join(map(cells.__getitem__, header))} |", flush=True)
+def print_table(table: Callable[[], Rows], names: Sequence[str], averaged: Sequence[str]) -> None:
+    header = [*averaged, *(["Mean"] if averaged else []), *(name for name in names if name not in averaged)]
+    print(f"\n| {table.__doc__} | {' | '.join(header)} |\n|{' --- |' * (1 + len(header))}")
+    for title, make in table():
+        cells = {name: _cell(make, name) for name in names}
+        values = [cells[name].split()[0] for name in averaged]
+        has_mean = values and "-" not in values and not title.endswith("count")
+        cells["Mean"] = f"{np.mean(list(map(float, values))):.{int('.' in values[0])}f}" if has_mean else ""
+        print(f"| {title} | {' | '.join(map(cells.__getitem__, header))} |", flush=True)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    logging.disable(logging.WARNING)
+    for each in map(TABLES.__getitem__, sys.argv[1:] or TABLES):
+        print_table(each, list(BENCHMARKS), list(PAIRS) if each in (caught, ablation) else [])

@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from detector_ood.api.discover import discover
     from detector_ood.api.evaluate import evaluate
     from detector_ood.api.extract import extract
     from detector_ood.api.fit import fit_ood
@@ -18,6 +19,7 @@ __all__ = [
     "OODError",
     "OODHead",
     "Records",
+    "discover",
     "evaluate",
     "extract",
     "fit_ood",
@@ -31,6 +33,7 @@ _MODULES = {
     "OODError": "core.errors",
     "OODHead": "api.head",
     "Records": "records.records",
+    "discover": "api.discover",
     "evaluate": "api.evaluate",
     "extract": "api.extract",
     "fit_ood": "api.fit",

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 from msgspec import structs
 
 from detector_ood.api.extraction import MAY_BE_FAMILIAR, Wanted
 from detector_ood.api.head import OODHead
-from detector_ood.api.sources import TRAIN_SPLITS, are_records, boxes_of, chosen_records, fitting_boxes, records_of
+from detector_ood.api.sources import TRAIN_SPLITS, are_records, chosen_records, fitting_boxes, records_of
 from detector_ood.capture.vocabulary import vocabulary_for
 from detector_ood.core.defaults import MIN_CONFIDENCE
+from detector_ood.core.errors import OODError
 from detector_ood.core.files import StrPath
 from detector_ood.core.provenance import Provenance
 from detector_ood.core.recipe import Recipe, load_recipe
@@ -21,6 +21,7 @@ from detector_ood.fitting.choice import check_terms
 from detector_ood.fitting.fit import Material, fit_checkpoint
 from detector_ood.records.matching import Outcome
 from detector_ood.records.records import Records
+from detector_ood.records.selection import familiar_rows
 
 log = logging.getLogger(__name__)
 _EXAMPLES = (Outcome.UNKNOWN, Outcome.UNLABELLED)
@@ -45,7 +46,7 @@ def fit_ood(
         data: A path that `load_dataset` reads, a `Dataset`, or images in memory, with or without torchvision's targets.
         split: Defaults to "train" if the data has that split.
         class_names: `class_names[i]` names label `i`. Needed only where the detector carries no names.
-        unknowns: A few images, or records, of things that should be flagged. They set the weights of the views.
+        unknowns: A few images, or records, of things that should be flagged. The head is taught their boxes.
         min_confidence: Weaker boxes are not fitted on, and will not be judged. Records have their own.
     """
     recipe = load_recipe(recipe)
@@ -62,15 +63,21 @@ def fit_ood(
         log.warning(
             "There are no altered copies, so blur or grey will raise false alarms. Extract with --altered-images 300."
         )
-    recipe, examples, names = _with_encoder_of(records, recipe), None, records.detector.class_names
+    recipe, names = _with_encoder_of(records, recipe), records.detector.class_names
     if unknowns is not None:
         records.provenance("the records").check_alike(unknowns.provenance("the examples of unknowns"))
-        examples = boxes_of(unknowns[np.isin(unknowns.outcome, _EXAMPLES)])
+        labelled = unknowns.outcome == Outcome.UNKNOWN
+        unknowns = unknowns[
+            labelled | (familiar_rows(unknowns.outcome, unknowns.scores) & (unknowns.outcome != Outcome.CORRECT))
+        ]
+        if not len(unknowns):
+            raise OODError("The examples of unknowns cannot be used: the detector found no box on them.")
     reads_text = needs_encoder(records.views) and recipe.encoder.reads_text
     vocabulary = vocabulary_for(recipe.encoder, names) if reads_text else None
     boxes, stand_ins = fitting_boxes(records, others)
-    material = Material(boxes, names, stand_ins, examples, records.detector, vocabulary, records.min_confidence)
-    return OODHead(fit_checkpoint(material, recipe, seed))
+    material = Material(boxes, names, stand_ins, records.detector, vocabulary, records.min_confidence)
+    head = OODHead(fit_checkpoint(material, recipe, seed))
+    return head if unknowns is None else head.teach(unknowns)
 
 
 def _with_encoder_of(records: Records, recipe: Recipe) -> Recipe:

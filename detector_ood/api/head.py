@@ -1,5 +1,6 @@
 """`OODHead`: views in; log-likelihood, p-value and flag out."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -21,9 +22,11 @@ from detector_ood.core.recipe import Recipe, load_recipe
 from detector_ood.core.scores import Scores
 from detector_ood.core.views import needs_encoder
 from detector_ood.fitting.calibrate import site_calibration
+from detector_ood.fitting.examples import taught
 from detector_ood.fitting.fit import Material, fit_checkpoint
 from detector_ood.score.checkpoint import MAX_SEEN_IMAGES, Checkpoint, read_checkpoint, write_checkpoint
 from detector_ood.score.export import as_onnx
+from detector_ood.score.memory import FAMILIAR
 from detector_ood.terms.word import Word
 
 _CHUNK = 1024  # rows whose activations stay in the cache
@@ -36,7 +39,11 @@ class OODHead:
     """
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self.info, self.score, self.fit_images, self.site_images = checkpoint
+        self.info, self.score, self.fit_images, self.site_images, self.memory, self.examples = checkpoint
+
+    @property
+    def _checkpoint(self) -> Checkpoint:
+        return Checkpoint(self.info, self.score, self.fit_images, self.site_images, self.memory, self.examples)
 
     @staticmethod
     def fit(
@@ -55,12 +62,12 @@ class OODHead:
             views: (N, D) tensors by name. The recipe's views that are absent are done without.
             labels: (N,) the detector's label for each box.
             image_ids: (N,) so that boxes of one image are held out together. Without it, each box is an image.
-            unknowns: The views and labels of a few boxes that should be flagged. They set the terms' weights.
+            unknowns: The views and labels of a few boxes that should be flagged, for `teach`.
         """
-        boxes, examples = checked_boxes(views, labels, image_ids), checked_boxes(*unknowns) if unknowns else None
+        boxes = checked_boxes(views, labels, image_ids)
         boxes, _ = with_copies_grouped(boxes, boxes[:0])
-        material = Material(boxes, names_by_label(class_names), unknowns=examples)
-        return OODHead(fit_checkpoint(material, load_recipe(recipe), seed))
+        head = OODHead(fit_checkpoint(Material(boxes, names_by_label(class_names)), load_recipe(recipe), seed))
+        return head.teach(unknown=tuple(unknowns)) if unknowns else head
 
     @staticmethod
     def load(path: StrPath) -> "OODHead":
@@ -68,7 +75,7 @@ class OODHead:
 
     def save(self, path: StrPath) -> None:
         """Write one safetensors file. It replaces only an earlier head, which stays whole if writing fails."""
-        write_checkpoint(Checkpoint(self.info, self.score, self.fit_images, self.site_images), path)
+        write_checkpoint(self._checkpoint, path)
 
     def __call__(self, views: Mapping[str, Tensor], labels: Any, false_alarm_rate: float = DEFAULT_RATE) -> Scores:
         """Judge every box given. The rate is about those whose confidence reaches `info.min_confidence`."""
@@ -79,14 +86,24 @@ class OODHead:
         if isinstance(labels, Tensor) and not labels.is_cpu:
             columns = [column.to(labels.device) for column in columns]
         log_likelihood, p_value, is_ood, parts = columns
-        return Scores(self.score.view_names, log_likelihood, p_value, is_ood, parts, self._looks_like(checked[0]))
+        return Scores(self.score.view_names, log_likelihood, p_value, is_ood, parts, self._looks_like(*checked))
 
-    def _looks_like(self, views: Mapping[str, Tensor]) -> np.ndarray | None:
-        if not self.info.vocabulary:
-            return None
-        word = next(each for each in self.score.modules() if isinstance(each, Word))
-        crops = views[word.view]
-        return np.where(crops.any(1).numpy(), np.array(self.info.vocabulary)[word.likeliest(crops).numpy()], "")
+    def _looks_like(self, views: Mapping[str, Tensor], labels: Tensor) -> np.ndarray | None:
+        names = None
+        if self.info.vocabulary:
+            word = next(each for each in self.score.modules() if isinstance(each, Word))
+            crops = views[word.view]
+            names = np.where(crops.any(1).numpy(), np.array(self.info.vocabulary)[word.likeliest(crops).numpy()], "")
+        if self.info.taught_names and (lesson := self.score.lesson):
+            chunks = torch.arange(len(labels)).split(_CHUNK)
+            with full_precision():
+                found = [
+                    lesson.name_of({key: each[rows] for key, each in views.items()}, self.score.known(labels[rows]))
+                    for rows in chunks
+                ]
+            own = np.array([*self.info.taught_names, ""])[torch.cat(found).numpy()]
+            names = own if names is None else np.where(own == "", names, own)
+        return names
 
     def in_doubt(self, views: Mapping[str, Tensor], labels: Tensor) -> Tensor:
         """The boxes for which a second network is to be asked. Until then, its view may be zero."""
@@ -119,9 +136,43 @@ class OODHead:
             detector = detector and structs.replace(detector, preparation=site.preparation)
             images = boxes.images.unique()[:MAX_SEEN_IMAGES]
         views, _ = checked_views(boxes.views, boxes.labels, self.info.view_sizes)
-        self.score.calibration = site_calibration(self.score, replace(boxes, views=views))
+        self.score.calibration, self.memory = site_calibration(self.score, replace(boxes, views=views))
         self.info, self.site_images = structs.replace(self.info, detector=detector), images
         return self
+
+    def teach(
+        self, unknown: Any = None, familiar: Any = None, *, answers: StrPath | None = None, records: Any = None
+    ) -> "OODHead":
+        """A new head, which flags and names things like `unknown`, accepts things like `familiar`, and is recalibrated.
+
+        It also keeps what this head was taught. This head stays as it is.
+
+        Args:
+            unknown: `Records` or `(views, labels)`; or a dictionary of those, by name.
+            familiar: `Records` or `(views, labels)`.
+            answers: The file that the review page saved; or a labelled COCO file, with the `records` of its images.
+        """
+        from detector_ood.api.answers import AnswerReader  # here, so that loading a head needs no data reader
+        from detector_ood.records.records import Records
+
+        sizes = {name: self.info.view_sizes[name] for name in self.score.teachable_views(self.info.view_sizes)}
+        reader, given = AnswerReader(self.provenance, sizes), []
+        if unknown is not None:
+            given += reader.unknown(unknown)
+        if familiar is not None:
+            given.append(reader.answer(familiar, None))
+        if answers is not None:
+            given += reader.file(
+                answers, records if isinstance(records, Records | None) else Records.load(records, sizes)
+            )
+        with full_precision():
+            return OODHead(taught(self._checkpoint, given))
+
+    @property
+    def taught(self) -> dict[str | None, int]:
+        """How many examples it has of each name, and under None, of boxes that are fine."""
+        counts = Counter(self.examples.names.tolist() if self.examples else ())
+        return {None if index == FAMILIAR else self.info.taught_names[index]: count for index, count in counts.items()}
 
     def export_onnx(self, path: StrPath, false_alarm_rate: float = DEFAULT_RATE) -> None:
         """Write the head with its calibration as one ONNX file, for any number of boxes."""
@@ -135,7 +186,9 @@ class OODHead:
 
     @property
     def provenance(self) -> Provenance:
-        return self._provenance(torch.cat([self.fit_images, self.site_images]))
+        return self._provenance(
+            torch.cat([self.fit_images, self.site_images, *([self.examples.images] if self.examples else [])])
+        )
 
     def _provenance(self, images: Tensor) -> Provenance:
         encoder = self.info.recipe.encoder if needs_encoder(self.info.view_sizes) else None

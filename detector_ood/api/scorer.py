@@ -34,7 +34,7 @@ class HeadScorer:
         return_views: Collection[str] = (),
         weights_follow: bool = False,
     ) -> None:
-        self.head = _shipped(adapter) if head is None else head if isinstance(head, OODHead) else OODHead.load(head)
+        self.head = shipped_head(adapter) if head is None else head if isinstance(head, OODHead) else OODHead.load(head)
         self.adapter, self.false_alarm_rate = adapter, false_alarm_rate
         self._stamp: list[int] | None = None
         if not weights_follow:
@@ -90,7 +90,7 @@ class HeadScorer:
         return self.head(views, labels, self._rate)
 
 
-def _shipped(adapter: Adapter) -> OODHead:
+def shipped_head(adapter: Adapter) -> OODHead:
     weights, paths = fingerprint(adapter.weights()), sorted(SHIPPED.glob("*.safetensors"))
     for head in map(OODHead.load, paths):
         if head.provenance.has_weights(weights):

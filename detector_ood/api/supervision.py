@@ -19,14 +19,18 @@ def to_supervision(result: Any) -> Any:
     elif hasattr(result, "pred_instances"):
         detections, fields = detections_class.from_mmdetection(result), dict(result.pred_instances.items())
     elif hasattr(result, "orig_img"):
-        detections, fields = detections_class.from_ultralytics(result), vars(result)
+        detections = detections_class.from_ultralytics(result)
+        fields = {name: getattr(result, name) for name in ALL_FIELDS if name in vars(result)}
     elif hasattr(result, "ims") and len(result) == 1:
         detections = detections_class.from_yolov5(result)
         fields = {name: vars(result)[name][0] for name in ALL_FIELDS if name in vars(result)}
     else:
         fields = {}
     if "is_ood" not in fields:
-        raise OODError(f"This {type(result).__name__} is not one image's result of a wrapped model.")
+        raise OODError(
+            f"This {type(result).__name__} is not one image's result of a wrapped model. Of a list, take one item; "
+            "from Hugging Face, an item of `model.post_process_object_detection`."
+        )
     for name in ALL_FIELDS:
         if name == VIEWS_FIELD and name in fields:
             detections.data |= {f"{name}.{view}": _array(values) for view, values in fields[name].items()}

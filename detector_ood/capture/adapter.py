@@ -122,7 +122,7 @@ class Adapter(ABC):
         return None
 
     def check_eval_mode(self) -> None:
-        if self.detector.training or any(module.training for module in self._mode_dependent):
+        if self.network.training or any(module.training for module in self._mode_dependent):
             raise OODError("The detector is in training mode, which changes its outputs. Call `.eval()` on it first.")
 
     @cached_property

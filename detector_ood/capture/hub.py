@@ -30,3 +30,9 @@ def cached_commit(name: str, revision: str | None) -> str | None:
         return None
     config = require("huggingface_hub").try_to_load_from_cache(name, "config.json", revision=revision)
     return Path(config).parent.name if isinstance(config, str) else revision
+
+
+def is_cached(name: str, revision: str | None) -> bool:
+    return isinstance(
+        require("huggingface_hub").try_to_load_from_cache(name, "model.safetensors", revision=revision), str
+    )

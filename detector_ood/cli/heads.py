@@ -36,9 +36,7 @@ def fit(
     split: Split = None,
     recipe: RecipeName = "default",
     settings: Settings = None,
-    unknowns: Annotated[
-        Path | None, Option(help="A few images or records of unknowns, to set the views' weights.")
-    ] = None,
+    unknowns: Annotated[Path | None, Option(help="A few images or records of unknowns, to teach the head.")] = None,
     seed: Annotated[int, Option(min=0)] = 0,
     min_confidence: MinConfidence = MIN_CONFIDENCE,
     class_names: ClassNames = None,
@@ -74,7 +72,7 @@ def fit(
             min_confidence=min_confidence,
         )
     head.save(out)
-    show(*head_tables(head.info, head.score))
+    show(*head_tables(head.info, head.score, head.taught))
     print(f"\nThe head is in {out}")
 
 
@@ -102,7 +100,7 @@ def calibrate(
         dataset = sources.dataset(data, split, ("val",))
         head.calibrate(sources.adapter, dataset)
     head.save(out)
-    show(*head_tables(head.info, head.score))
+    show(*head_tables(head.info, head.score, head.taught))
     print(f"\nThe head is in {out}")
 
 
@@ -118,7 +116,7 @@ def info(path: Annotated[Path, Argument(help="A head's checkpoint, or a folder o
         print(printable(f"Records of {store.manifest.detector.name}: {store.summary()}."))
     else:
         head = OODHead.load(path)
-        show(*head_tables(head.info, head.score))
+        show(*head_tables(head.info, head.score, head.taught))
 
 
 def export(

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 import typer
 
-from detector_ood.cli import experiments, heads, inference
+from detector_ood.cli import experiments, field, heads, inference
 from detector_ood.core.errors import OODError, printable
 
 app = typer.Typer(
@@ -23,6 +23,8 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "extract": inference.extract,
     "fit": heads.fit,
     "calibrate": heads.calibrate,
+    "discover": field.discover,
+    "teach": field.teach,
     "eval": experiments.evaluate,
     "info": heads.info,
     "export": heads.export,

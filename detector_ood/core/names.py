@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Mapping, Set
+from collections.abc import Iterable, Mapping, Set
 from contextlib import suppress
 from typing import Any
 
@@ -30,10 +30,14 @@ def names_by_label(names: Any) -> list[str] | None:
     """From a sequence or an array, or from a dictionary between labels and names, in either direction."""
     if names is None:
         return None
-    if isinstance(names, str | Set):
+    names = names.to_dict() if hasattr(names, "to_dict") else names.tolist() if hasattr(names, "tolist") else names
+    if isinstance(names, str | Set) or not isinstance(names, Iterable):
         raise OODError(f"The class names are a {type(names).__name__}. Give a list, in the order of the labels.")
     if not isinstance(names, Mapping):
-        return [str(name) for name in (names.tolist() if hasattr(names, "tolist") else names)]
+        names = list(names)
+        if odd := [name for name in names if not isinstance(name, str | int)]:
+            raise OODError(f"The class names should be text, and not {type(odd[0]).__name__}.")
+        return list(map(str, names))
     pairs = [tuple(map(str, pair)) for pair in names.items()]
     if not all(isinstance(value, str) for value in names.values()):
         pairs = [pair[::-1] for pair in pairs]

@@ -43,3 +43,5 @@ PREDICTIONS = Kind("a list of predictions", (b'"image": ', b'"picture": ', b'"bo
 PICTURE = Kind("a picture", (f"Drawn by {MAKER}".encode(),))
 TOY_FIGURES = Kind("a table of the toy densities", (b'"moons": [', b'"rings": [', b'"circle": ['))
 ABLATION = Kind("an ablation", (b'"AUROC": ', b'"Size, kB": '))
+GROUPS = Kind("a file of groups", (f"Groups of flagged boxes, by {MAKER}".encode(), b'"image_root": '))
+PAGE = Kind("a review page", (f'<meta name="generator" content="{MAKER} review">'.encode(),))

@@ -39,7 +39,7 @@ class Scores:
     p_value: Tensor  # the share of held-out familiar boxes that score as low or lower
     is_ood: Tensor
     parts: Tensor  # (N, V): what each of `view_names` adds to `log_likelihood`
-    looks_like: np.ndarray | None = None  # with the recipe `words`: a name, or "" where the model was not asked
+    looks_like: np.ndarray | None = None  # a taught name or one from the recipe `words`, and otherwise ""
     views: dict[str, Tensor] | None = None  # those that the user asked to have returned
 
     def __len__(self) -> int:
@@ -66,7 +66,7 @@ class Scores:
 
     def shares(self) -> dict[str, Tensor]:
         """Why a box was flagged: each view's share of what lowers its log-likelihood. They add up to one."""
-        against = self.parts.nan_to_num(1e30, 1e30, 1e30).abs().clamp(1e-30, 1e30)
+        against = self.parts.neg().nan_to_num(1e30, 1e30, 1e30).clamp(1e-30, 1e30)
         return dict(zip(self.view_names, (against / against.sum(1, keepdim=True)).unbind(1), strict=True))
 
     def among(self, judged: Tensor) -> "Scores":

@@ -104,7 +104,8 @@ def split_name(path: Path) -> str:
     return path.parent.name if by_folder or path.name.startswith("_annotations") else own
 
 
-def read_coco(path: Path, builder: DatasetBuilder) -> None:
+def coco_objects(path: Path) -> tuple[list[str], list[tuple[str, tuple[float, float], list[Annotation]]]]:
+    """The class names, and each image's written path, stated size and objects."""
     try:
         content = msgspec.json.decode(read_text(path, MAX_JSON_BYTES), type=_File, strict=False)
     except (msgspec.DecodeError, RecursionError) as error:
@@ -113,7 +114,6 @@ def read_coco(path: Path, builder: DatasetBuilder) -> None:
     if nameless := [image.id for image in images.values() if not image.written]:
         raise OODError(f"{path}: image id {nameless[0]!r} has no `file_name`.")
     names = {key: str(each.name).strip() for key, each in _by_id(content.categories, "categories", path).items()}
-    builder.declare(names.values())
 
     objects = defaultdict(list)
     for position, item in enumerate(content.annotations, 1):
@@ -128,14 +128,22 @@ def read_coco(path: Path, builder: DatasetBuilder) -> None:
         except ValueError as error:
             raise OODError(f"{path}, {where}: {error}.") from None
         objects[image].append(Annotation(where, names[category], box, bool(item.ignore), bool(item.iscrowd)))
+    if 0 < max((max(each.box) for own in objects.values() for each in own), default=0) <= 1:
+        raise OODError(f"{path}: the boxes look like shares of the image's size. COCO has them in pixels.")
+    listed = [(each.written, (each.width or 0, each.height or 0), objects[key]) for key, each in images.items()]
+    return list(names.values()), listed
 
+
+def read_coco(path: Path, builder: DatasetBuilder) -> None:
+    names, images = coco_objects(path)
+    builder.declare(names)
     root = path.parent.parent if path.parent.name.lower() == "annotations" else path.parent
     splits = dict.fromkeys([split_name(path), split_word(split_name(path))])
     # Where the split has a folder of its own, a namesake in another split's is not its image.
     own = [folder for split in splits for folder in (root / split, root / "images" / split) if folder.is_dir()]
     finder = ImageFinder([*own, root][0], [*own, path.parent, root / "images", root])
-    files = {key: finder.find(image.written, path) for key, image in images.items()}
-    builder.lack(path, [images[key].written for key, file in files.items() if file is None], len(images), root)
-    for key, file in files.items():
+    files = [finder.find(written, path) for written, _, _ in images]
+    builder.lack(path, [image[0] for image, file in zip(images, files, strict=True) if not file], len(images), root)
+    for (_, size, objects), file in zip(images, files, strict=True):
         if file:
-            builder.add(file, path, objects[key], stated_size=(images[key].width or 0, images[key].height or 0))
+            builder.add(file, path, objects, stated_size=size)

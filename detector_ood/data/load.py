@@ -9,12 +9,14 @@ from pathlib import Path
 
 from detector_ood.core.errors import OODError, listing
 from detector_ood.core.files import StrPath
+from detector_ood.core.spill import Spill
 from detector_ood.data import coco, voc, yolo
 from detector_ood.data.dataset import Dataset, DatasetBuilder
 from detector_ood.data.foreign import refuse_foreign_labels
 from detector_ood.data.images import IMAGE_SUFFIXES, UNREAD_SUFFIXES, files_below, images_among, is_image
 from detector_ood.data.locate import MissingImagesError
 from detector_ood.data.splits import KINDS, canonical, split_folders, split_word
+from detector_ood.data.video import VIDEO_SUFFIXES, is_video, read_video
 
 log = logging.getLogger(__name__)
 
@@ -25,8 +27,8 @@ WHOLE = ""  # the key of the reader for all images, where that is not simply eve
 def load_dataset(path: StrPath, split: str | None = None, *, skip_missing: bool = False) -> Dataset:
     """Read a COCO JSON file, a YOLO `data.yaml` or `obj.data`, or a folder in COCO, VOC or YOLO layout.
 
-    A folder of images alone gives an unlabelled data set. Without `split`, all images are read. With `skip_missing`,
-    listed images that are not there are counted and left out.
+    A video, or a folder of images or videos alone, gives an unlabelled data set. Without `split`, all images are read.
+    With `skip_missing`, listed images that are not there are counted and left out.
     """
     return open_dataset(path, split, (), skip_missing)
 
@@ -99,7 +101,7 @@ def _file_readers(path: Path) -> dict[str, Reader]:
         if not (splits := yolo.splits_of(config)):
             raise OODError(f"{path} names no images. Add a `train`, `val` or `test` entry.")
         return {split: partial(yolo.read_yolo_split, path, config, split) for split in splits}
-    if is_image(path):
+    if is_image(path) or is_video(path):
         return {WHOLE: partial(_read_unlabelled, [path])}
     raise OODError(f"{path} is not a data set. Give a COCO .json, a YOLO .yaml or .data, or a folder.")
 
@@ -148,7 +150,7 @@ def _folder_readers(root: Path) -> dict[str, Reader]:
             raise OODError(f"The class lists {listing(names_files)} differ. Open one split's folder at a time.")
         return _by_split_folder(root, photos, lambda _, part: partial(yolo.read_yolo, part, class_names))
     refuse_foreign_labels(root, files, images)
-    return _by_split_folder(root, photos, lambda _, part: partial(_read_unlabelled, part))
+    return _by_split_folder(root, photos + ending(*VIDEO_SUFFIXES), lambda _, part: partial(_read_unlabelled, part))
 
 
 def _by_split_folder(root: Path, files: list[Path], reader: Callable[[Path, list[Path]], Reader]) -> dict[str, Reader]:
@@ -162,3 +164,6 @@ def _read_unlabelled(photos: Sequence[Path], builder: DatasetBuilder) -> None:
     builder.labelled = False
     for image in images_among(photos, builder.notes):
         builder.add(image, image)
+    spill = Spill()
+    for video in filter(is_video, photos):
+        read_video(video, builder, spill)

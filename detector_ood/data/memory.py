@@ -15,6 +15,7 @@ from detector_ood.core.spill import Spill
 from detector_ood.data.dataset import Annotation, Dataset, DatasetBuilder
 from detector_ood.data.held import Held
 from detector_ood.data.images import AS_STORED, in_mode
+from detector_ood.data.video import is_video, read_video
 
 _MAX_CHANNELS = 4  # of an array or tensor whose layout is told by its shape
 _SOURCE = Path("the data")
@@ -26,11 +27,17 @@ def from_memory(data: Any, class_names: Sequence[str] = (), arrays_are_bgr: bool
     if is_supervision := hasattr(data, "annotations") and hasattr(data, "image_paths"):
         builder.declare(data.classes)
         class_names, arrays_are_bgr = data.classes, True
-    items = _of_supervision(data) if is_supervision else _items(data)
+    items = _of_supervision(data) if is_supervision else _items(data, is_whole=True)
     for number, (image, target) in enumerate(items):
         have_targets.add(target is not None)
         objects = [] if target is None else _annotations(target, class_names, number)
-        if isinstance(image, str | os.PathLike):
+        if isinstance(image, str | os.PathLike) and is_video(Path(image)):
+            read_video(Path(image).absolute(), builder, spill)
+        elif isinstance(image, str | os.PathLike):
+            if os.path.isdir(image):
+                raise OODError(
+                    f"{image} is a folder, and a list holds images. Give one folder, or a list of its files."
+                )
             builder.add(Path(image).absolute(), _SOURCE, objects)
         else:
             builder.add(Path(f"image {number}"), _SOURCE, objects, held=Held.of(_pixels(image, arrays_are_bgr), spill))
@@ -52,12 +59,16 @@ def _is_image(item: Any) -> bool:
     return item.ndim in (2, 3) if is_array else isinstance(item, Image.Image | str | os.PathLike)
 
 
+def _form(item: Any) -> tuple[bool, bool, int]:
+    return isinstance(item, Image.Image), isinstance(item, Tensor), getattr(item, "ndim", 0)
+
+
 def _is_no_target(item: Any) -> bool:
     """An index or a class, alone or for a batch, as `ImageFolder` gives."""
     return item is None or isinstance(item, int | np.integer) or getattr(item, "ndim", 2) < 2
 
 
-def _items(item: Any) -> Iterator[tuple[Any, Any]]:
+def _items(item: Any, is_whole: bool = False) -> Iterator[tuple[Any, Any]]:
     """Each image with its target or None, however they were batched."""
     first, second = item if isinstance(item, tuple | list) and len(item) == 2 else ((), ...)
     if _is_image(item):
@@ -73,6 +84,10 @@ def _items(item: Any) -> Iterator[tuple[Any, Any]]:
         yield from zip(first, second, strict=True)
     elif _is_no_target(second):
         yield from _items(first)
+    elif second is not ... and not is_whole and _form(first) != _form(second):
+        raise OODError(
+            f"An image comes with a {type(second).__name__}. Give its target as a dictionary with `boxes` and `labels`."
+        )
     elif isinstance(item, torch.utils.data.Dataset) and not isinstance(item, Iterable):
         for index in range(len(item)):  # type: ignore[arg-type]
             yield from _items(item[index])
@@ -109,6 +124,8 @@ def _annotations(target: Mapping[str, Any], class_names: Sequence[str], number: 
         raise OODError(
             f"The target of image {number} needs `boxes` and `labels`. For other kinds, give the data's path."
         )
+    if any(isinstance(label, str) for label in target["labels"]):
+        raise OODError(f"The `labels` of image {number} are names. Give the detector's own numbers.")
     boxes, labels = target["boxes"], torch.as_tensor(target["labels"]).reshape(-1).long().tolist()
     if hasattr(boxes, "canvas_size"):  # torchvision's `BoundingBoxes`, which know their format
         from torchvision.transforms.v2.functional import convert_bounding_box_format

@@ -166,8 +166,11 @@ def _label_folders(folder: Path) -> list[Path]:
 
 def _read_labels(path: Path, names: Sequence[str], keypoint_values: int) -> list[Annotation]:
     objects = []
-    for number, row in enumerate(read_text(path, MAX_LABEL_BYTES).split("\n"), 1):
-        if row := row.partition("#")[0].strip():
+    rows = [row.partition("#")[0].strip() for row in read_text(path, MAX_LABEL_BYTES).split("\n")]
+    if not keypoint_values and any(rows) and all(re.fullmatch(r"(\S+\s+){6}[1-9]\d*", row) for row in rows if row):
+        raise OODError(f"{path} has seven columns, the last of which looks like a track's id. Remove that column.")
+    for number, row in enumerate(rows, 1):
+        if row:
             try:
                 name, box = parse_row(row, names, keypoint_values)
                 if not name:
@@ -200,6 +203,12 @@ def read_yolo(files: Sequence[Path], names: Sequence[str], builder: DatasetBuild
             f"None of the {len(images):,} images in {images[0].parent} has a label file. Put each `NAME.txt` beside "
             "its image, or in a `labels` folder that mirrors `images`."
         )
+    for image in (image for image, path in zip(images, labels, strict=True) if not path):
+        others = (
+            folder / f"{image.stem}{suffix}" for folder in _label_folders(image.parent) for suffix in (".xml", ".json")
+        )
+        if other := next(filter(Path.is_file, others), None):
+            raise OODError(f"{other} labels an image in another format than the rest. Save all labels as YOLO files.")
     builder.declare(filter(None, names))
     for image, path in zip(images, labels, strict=True):
         builder.add(image, path or image, _read_labels(path, names, keypoint_values) if path else [], relative=True)

@@ -40,7 +40,7 @@ class CrossFit:
         self.boxes, self.stand_ins, self.prior, self.recipe, self.setting = boxes, stand_ins, prior, recipe, setting
         self.standardiser = Standardiser()
 
-    def fit(self, trusted: Tensor, unknowns: Boxes | None = None) -> Fit:
+    def fit(self, trusted: Tensor) -> Fit:
         """The terms learn from the boxes of the mask `trusted`. The others are only scored."""
         boxes, (folds, fold_count) = self.boxes, self._folds()
         raw = torch.empty(len(boxes), sum(map(len, self.prior.values())))
@@ -65,8 +65,6 @@ class CrossFit:
         if fold_count > 1:
             final, _ = self._terms(trusted, self.prior)
         weights = self._weights(familiar, trusted)
-        if unknowns:
-            weights = learn_weights(familiar, log_tail(self._standard(final, unknowns)), weights, 1 / len(unknowns))
         final.standardiser = self.standardiser
         return Fit(final, held, weigh(final, self.setting, weights, familiar, self.recipe.doubt))
 

@@ -6,17 +6,17 @@ from dataclasses import dataclass, replace
 
 import torch
 from msgspec import structs
+from torch import Tensor
 
 from detector_ood.core.boxes import Boxes
 from detector_ood.core.defaults import DEFAULT_RATE, MIN_CONFIDENCE
 from detector_ood.core.errors import OODError, listing
-from detector_ood.core.inputs import checked_views
 from detector_ood.core.logits import LogitLayout
 from detector_ood.core.provenance import DetectorInfo
 from detector_ood.core.recipe import Recipe
-from detector_ood.core.views import JOINT, LOGITS, evidence
+from detector_ood.core.views import LOGITS, evidence
 from detector_ood.core.vocabulary import Vocabulary
-from detector_ood.fitting.calibrate import Scored, calibration, note_strays
+from detector_ood.fitting.calibrate import Scored, calibration, memory_of, note_strays
 from detector_ood.fitting.choice import (
     covered_labels,
     for_class_count,
@@ -46,7 +46,6 @@ class Material:
     boxes: Boxes  # familiar ones, and their twins in altered images
     class_names: Sequence[str] | None = None
     stand_ins: Boxes | None = None
-    unknowns: Boxes | None = None
     detector: DetectorInfo | None = None
     vocabulary: Vocabulary | None = None
     min_confidence: float = MIN_CONFIDENCE
@@ -55,7 +54,7 @@ class Material:
 @torch.no_grad()
 @torch.autocast("cpu", enabled=False)
 def fit_checkpoint(material: Material, recipe: Recipe, seed: int) -> Checkpoint:
-    boxes, unknowns, detector = material.boxes, material.unknowns, material.detector
+    boxes, detector = material.boxes, material.detector
     originals = boxes[~boxes.is_twin]
     names = _checked_names(originals, material.class_names)
     setting = Setting(
@@ -66,7 +65,7 @@ def fit_checkpoint(material: Material, recipe: Recipe, seed: int) -> Checkpoint:
         seed=seed,
     )
     recipe = for_views_at_hand(recipe, boxes)
-    score = _score(material, recipe, setting)
+    score, counted, scores = _score(material, recipe, setting)
     read = [name for name in recipe.views if name in boxes.views and (name in score.view_names or not evidence([name]))]
     images, counts = originals.images.unique(), originals.labels.bincount(minlength=len(names)).tolist()
     info = HeadInfo(
@@ -84,11 +83,10 @@ def fit_checkpoint(material: Material, recipe: Recipe, seed: int) -> Checkpoint:
     if uncovered := info.classes_outside(score.is_covered.tolist()):
         log.warning(
             "The fit had too few boxes of %s. They are judged less sharply, by what carries over between classes.",
-            listing(uncovered, 20),
+            listing(uncovered, 5),
         )
-    seen = torch.cat([images, unknowns.images]).unique() if unknowns else images
-    seen = seen[:MAX_SEEN_IMAGES] if detector else seen[:0]  # without a detector, ids are not hashes of files
-    return Checkpoint(info, score, seen, seen[:0])
+    seen = images[:MAX_SEEN_IMAGES] if detector else images[:0]  # without a detector, ids are not hashes of files
+    return Checkpoint(info, score, seen, seen[:0], memory_of(score, counted, scores))
 
 
 def _checked_names(boxes: Boxes, class_names: Sequence[str] | None) -> list[str]:
@@ -113,51 +111,38 @@ def _layout(boxes: Boxes, detector: DetectorInfo | None, label_count: int) -> Lo
     return LogitLayout.inferred(boxes.views[LOGITS], boxes.labels, label_count)
 
 
-def _score(material: Material, recipe: Recipe, setting: Setting) -> Score:
+def _score(material: Material, recipe: Recipe, setting: Setting) -> tuple[Score, Boxes, Tensor]:
+    """Also gives the boxes that calibrated it, and their held-out scores."""
     boxes, label_count = material.boxes, len(setting.classes) - 1
     class_free = None
     if fallback_terms := serving_terms(recipe.fallback, boxes, setting):
         class_free = fit_class_free(boxes, fallback_terms, recipe, setting)
     covered = covered_labels(boxes[~boxes.is_twin], label_count, has_fallback=class_free is not None)
-    free = None if class_free is None else _counted(class_free, boxes)
-    if class_free and free and not covered.any():
-        return Score(class_free.term_sum, None, calibration(free, free, covered))
+    if class_free:
+        rows, free = _counted(class_free, boxes)
+        if not covered.any():
+            return Score(class_free.term_sum, None, calibration(free, free, covered)), boxes[rows], free.scores
 
     stand_ins = material.stand_ins or boxes[:0]
     boxes, stand_ins = boxes[covered[boxes.labels]], stand_ins[covered[stand_ins.labels]]
     classes = torch.where(covered, covered.cumsum(0) - 1, covered.sum())
     setting = replace(setting, classes=classes, stand_in_count=len(stand_ins))
     prior = for_class_count(serving_terms(recipe.weights, boxes, setting, required_by=recipe), recipe, setting)
-    fit = _cross_fit(boxes, stand_ins, _checked_unknowns(material, recipe, prior, label_count), prior, recipe, setting)
+    fit = _cross_fit(boxes, stand_ins, prior, recipe, setting)
     relief, relieved = fit_relief(boxes[fit.held_out], fit.scores, prior, recipe.relief * recipe.has_terms)
-    own = _counted(fit._replace(scores=relieved), boxes, note=True)
-    if class_free is None or free is None:
-        return Score(fit.term_sum, None, calibration(own, None, covered), relief)
+    rows, own = _counted(fit._replace(scores=relieved), boxes, note=True)
+    if class_free is None:
+        return Score(fit.term_sum, None, calibration(own, None, covered), relief), boxes[rows], own.scores
     # One scale for both sums, so that log-likelihoods of all classes can be ranked together.
     levels = torch.tensor([DEFAULT_RATE / 2, 0.5])
     (own_low, own_typical), (low, typical) = own.scores.quantile(levels), free.scores.quantile(levels)
     factor = ((own_typical - own_low) / (typical - low).clamp(min=1e-3)).clamp(min=1e-3)
     class_free.term_sum.rescale(factor, offset := own_typical - factor * typical)
     free = Scored(free.scores * factor + offset, free.labels)
-    return Score(fit.term_sum, class_free.term_sum, calibration(own, free, covered), relief)
+    return Score(fit.term_sum, class_free.term_sum, calibration(own, free, covered), relief), boxes[rows], own.scores
 
 
-def _checked_unknowns(material: Material, recipe: Recipe, prior: Weights, label_count: int) -> Boxes | None:
-    if (unknowns := material.unknowns) is None:
-        return None
-    if not len(unknowns) or not recipe.has_terms:
-        raise OODError(
-            "The examples of unknowns cannot be used: they gave no box, or the recipe has no weights to set."
-        )
-    checked_views(
-        unknowns.views, unknowns.labels, {name: material.boxes.views[name].shape[1] for name in prior if name != JOINT}
-    )
-    return replace(unknowns, labels=unknowns.labels.clamp(max=label_count))
-
-
-def _cross_fit(
-    boxes: Boxes, stand_ins: Boxes, unknowns: Boxes | None, prior: Weights, recipe: Recipe, setting: Setting
-) -> Fit:
+def _cross_fit(boxes: Boxes, stand_ins: Boxes, prior: Weights, recipe: Recipe, setting: Setting) -> Fit:
     """Unknowns among unchecked boxes would vouch for each other, so the terms do not learn from the lowest ones."""
     trusted = torch.ones(len(boxes), dtype=torch.bool) if recipe.has_terms else ~boxes.is_twin
     if not boxes.checked:
@@ -165,17 +150,17 @@ def _cross_fit(
         for _ in range(_TRIMMING_ROUNDS):
             first, trusted = CrossFit(boxes, stand_ins, plain.terms, plain, setting).fit(trusted), eligible.clone()
             trusted[first.held_out] &= first.scores >= first.scores.quantile(_DISTRUSTED)
-    return CrossFit(boxes, stand_ins, prior, recipe, setting).fit(trusted, unknowns)
+    return CrossFit(boxes, stand_ins, prior, recipe, setting).fit(trusted)
 
 
-def _counted(fit: Fit, boxes: Boxes, note: bool = False) -> Scored:
-    """The held-out boxes that set the p-values."""
+def _counted(fit: Fit, boxes: Boxes, note: bool = False) -> tuple[Tensor, Scored]:
+    """The held-out boxes that set the p-values, as rows of `boxes`."""
     is_twin = boxes.is_twin[fit.held_out]
     keep = ~is_twin | (is_twin.cumsum(0) % _EVERY_NTH_TWIN == 0)
-    scores, labels = fit.scores[keep], boxes.labels[fit.held_out][keep]
-    if boxes.checked:
-        return Scored(scores, labels)
-    keep = ~strays(about_normal(scores))
-    if note:
-        note_strays(keep)
-    return Scored(scores[keep], labels[keep])
+    rows, scores = fit.held_out.nonzero()[keep, 0], fit.scores[keep]
+    if not boxes.checked:
+        keep = ~strays(about_normal(scores))
+        if note:
+            note_strays(keep)
+        rows, scores = rows[keep], scores[keep]
+    return rows, Scored(scores, boxes.labels[rows])

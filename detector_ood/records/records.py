@@ -73,7 +73,10 @@ class Records:
     def __bool__(self) -> bool:
         return True  # records without a box are still records
 
-    def __getitem__(self, rows: np.ndarray) -> "Records":
+    def __getitem__(self, rows: Any) -> "Records":
+        if not isinstance(rows, slice):
+            rows = np.atleast_1d(rows.numpy() if torch.is_tensor(rows) else rows)
+            rows = rows if rows.size else rows.astype(int)
         columns = {name: values[rows] for name in COLUMNS if (values := getattr(self, name)) is not None}
         return replace(self, **columns, views={name: view[rows] for name, view in self.views.items()})
 
@@ -95,7 +98,8 @@ class Records:
 
     def provenance(self, subject: str) -> Provenance:
         """`subject` is what messages call these records."""
-        return Provenance(subject, self.detector, self.encoder if needs_encoder(self.views) else None, self.image_ids)
+        encoder = self.encoder if needs_encoder(self.views) else None
+        return Provenance(subject, self.detector, encoder, self.image_ids[np.unique(self.image)])
 
     def join(self, other: "Records") -> "Records":
         """The boxes of both, as from one data set. What only one of them has is left out."""

@@ -1,5 +1,6 @@
 """A font for any caption. Pillow's own has little more than ASCII, so the others are the system's."""
 
+import logging
 import shutil
 import subprocess
 from collections.abc import Iterator
@@ -13,6 +14,7 @@ from PIL import ImageFont
 
 # Pillow looks for these in the system's folders: Linux, macOS, Windows.
 _NAMES = ("DejaVuSans.ttf", "Arial Unicode.ttf", "arial.ttf", "msyh.ttc", "malgun.ttf", "Nirmala.ttf", "LeelawUI.ttf")
+log = logging.getLogger(__name__)
 _NO_CHARACTER = "\U0010ffff"
 
 
@@ -26,8 +28,14 @@ def _files(text: str) -> Iterator[str]:
 
 
 def _lacking(font: Any, text: str) -> set[str]:
+    font = font.font_variant(layout_engine=ImageFont.Layout.BASIC)  # shaping would add a ring to a lone mark
     box = bytes(font.getmask(_NO_CHARACTER))
     return {char for char in set(text) if not (char.isascii() or char.isspace()) and bytes(font.getmask(char)) == box}
+
+
+@lru_cache(1)
+def _ask_for_fonts() -> None:
+    log.warning("No font here has all the class names' characters, so captions spell them out. Install the Noto fonts.")
 
 
 @lru_cache(256)
@@ -40,6 +48,8 @@ def _font_for(characters: str, size: int) -> tuple[Any, set[str]]:
         with suppress(OSError):
             if len(own := _lacking(font := ImageFont.truetype(file, size), characters)) < len(lacking):
                 best, lacking = font, own
+    if lacking:
+        _ask_for_fonts()
     return best, lacking
 
 

@@ -1,6 +1,7 @@
 """Photos with their boxes marked familiar or unknown."""
 
 import io
+import unicodedata
 from collections.abc import Sequence
 
 from msgspec import Struct
@@ -26,7 +27,8 @@ class Box(Struct, omit_defaults=True):
 
     @property
     def caption(self) -> str:
-        called = f"{self.label} {self.confidence:.0%}"
+        is_leftward = any(unicodedata.bidirectional(char) in ("R", "AL") for char in self.label)
+        called = f"{self.confidence:.0%} {self.label}" if is_leftward else f"{self.label} {self.confidence:.0%}"
         if not self.is_ood:
             return printable(f"{'familiar' if self.ood_p_value < 1 else 'too weak to judge:'} {called}")
         return printable(f"UNKNOWN, called {called}{self.resemblance}")

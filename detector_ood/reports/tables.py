@@ -1,7 +1,7 @@
 """Results as rows of text, for the terminal and the HTML report alike."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -53,6 +53,7 @@ def _method_table(evaluation: Results, title: str, columns: Sequence[tuple[str, 
 
 def evaluation_tables(evaluation: Results) -> list[Table]:
     counts, images = evaluation.counts, len(evaluation.test.image_ids)
+    judged = sum(each.unknown for each in next(iter(evaluation.methods.values())).classes if each.caught is not None)
     flags = _method_table(
         evaluation,
         f"What you get at a false-alarm rate of {evaluation.false_alarm_rate:g}",
@@ -75,7 +76,8 @@ def evaluation_tables(evaluation: Results) -> list[Table]:
             ("of all boxes", "auroc", ".3f"),
             (_INTERVAL, "auroc", ".3f"),
         ],
-        "Caught: unknown boxes below the 5 % point of the correct boxes of their own class."
+        "Caught: unknown boxes below the 5 % point of the correct boxes of their own class. "
+        f"{judged:,} are in classes with enough correct boxes for that."
         + (" `scene` never looks at the box: the photo gave those away." if "scene" in evaluation.methods else "")
         + _what_was_counted(evaluation),
     )
@@ -138,16 +140,18 @@ def _class_table(evaluation: Results) -> Table:
     return Table(f"By predicted class: {name}", header, classes)
 
 
-def head_tables(info: HeadInfo, score: Score) -> list[Table]:
+def head_tables(info: HeadInfo, score: Score, taught: Mapping[str | None, int]) -> list[Table]:
     calibration = score.calibration
     facts = {
         "Format version": info.format_version,
         "Recipe": info.recipe.name,
         "Detector": info.detector.name if info.detector else "any whose views have these sizes",
         "Views": ", ".join(f"{name} ({size})" for name, size in info.view_sizes.items()),
-        "Weights": ", ".join(f"{name} {weight:.2f}" for name, weight in score.sum.view_weights.items()),
+        "Weights (`joint` is all views)": ", ".join(
+            f"{name} {weight:.2f}" for name, weight in score.sum.view_weights.items()
+        ),
         "Fitted on": f"{sum(info.boxes_per_class):,} boxes in {info.image_count:,} images",
-        "Calibrated on": f"{int(calibration.boxes.sum()):,} held-out boxes",
+        "Calibrated on": f"{int(calibration.boxes.sum()):,} held-out boxes, those of altered copies included",
         "Judges boxes from confidence": f"{info.min_confidence:g}",
         "Lowest false-alarm rate": f"{calibration.lowest_rate:.2g}",
     }
@@ -155,6 +159,10 @@ def head_tables(info: HeadInfo, score: Score) -> list[Table]:
         facts["Images prepared with"] = ", ".join(f"{key}={value}" for key, value in info.detector.preparation.items())
     if needs_encoder(info.view_sizes):
         facts["Encoder"] = f"{info.recipe.encoder.name} at {info.recipe.encoder.revision or 'a local folder'}"
+    if taught:
+        facts["Taught"] = ", ".join(
+            f"{'as fine' if name is None else repr(name)} ({count:,} boxes)" for name, count in taught.items()
+        )
     groups, covered = calibration.groups.tolist(), score.is_covered.tolist()
     classes = [
         [

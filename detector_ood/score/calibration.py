@@ -23,7 +23,7 @@ class Outsiders(NamedTuple):
 
     labels: Tensor  # (L + 1,) a mask
     scores: Tensor  # of familiar boxes of any class, by those terms
-    caution: float  # a factor on their p-values
+    caution: float  # a factor on their low p-values
 
 
 class Calibration(Fitted):
@@ -64,7 +64,7 @@ class Calibration(Fitted):
         if outsiders:
             groups[apart] = len(tables)
             own_knots, own_p_values = _table(outsiders.scores.numpy(), outsiders.scores.numpy())
-            own_p_values = (own_p_values * outsiders.caution).clip(max=1)
+            own_p_values = 1 - (1 - own_p_values) ** outsiders.caution
             own_p_values[0] = tables[0][1][0]  # the lowest rate stays within reach
             tables.append((own_knots, own_p_values))
 

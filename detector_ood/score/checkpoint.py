@@ -17,6 +17,8 @@ from detector_ood.core.outputs import HEAD
 from detector_ood.core.versions import decode_versioned
 from detector_ood.score.calibration import Calibration
 from detector_ood.score.info import FORMAT_VERSION, HeadInfo
+from detector_ood.score.lesson import Lesson
+from detector_ood.score.memory import Examples, Memory
 from detector_ood.score.migration import from_format_1
 from detector_ood.score.relief import Relief
 from detector_ood.score.score import Score
@@ -33,6 +35,8 @@ class Checkpoint(NamedTuple):
     score: Score
     fit_images: Tensor  # hashes, so that evaluation can refuse them
     site_images: Tensor  # those of a later calibration
+    memory: Memory | None = None  # format 1 has none
+    examples: Examples | None = None
 
 
 class _Layout(msgspec.Struct):
@@ -40,6 +44,7 @@ class _Layout(msgspec.Struct):
     checksum: str
     fallback: dict[str, list[str]] | None = None
     relief: list[str] | None = None  # its views
+    lesson: list[str] | None = None
 
 
 def _checksum(tensors: Mapping[str, Tensor]) -> str:
@@ -50,14 +55,16 @@ def _checksum(tensors: Mapping[str, Tensor]) -> str:
 
 
 def write_checkpoint(checkpoint: Checkpoint, path: StrPath) -> None:
-    info, score, fit_images, site_images = checkpoint
+    info, score, fit_images, site_images, memory, examples = checkpoint
     state = {**score.state_dict(), "fit_images": fit_images, "site_images": site_images}
+    for prefix, rows in (("memory", memory), ("examples", examples)):
+        state |= rows.state(prefix) if rows else {}
     tensors = {name: tensor.cpu().contiguous().clone() for name, tensor in state.items()}
     layout = _Layout(
         score.sum.terms,
         _checksum(tensors),
         score.fallback.terms if score.fallback else None,
-        score.relief.view_names if score.relief else None,
+        *(part.view_names if part else None for part in (score.relief, score.lesson)),
     )
     notes = {_KEY: replace(info, format_version=FORMAT_VERSION), "layout": layout}
     HEAD.write(path, save(tensors, {key: msgspec.json.encode(value).decode() for key, value in notes.items()}))
@@ -82,6 +89,7 @@ def read_checkpoint(location: StrPath) -> Checkpoint:
         if layout.checksum != _checksum(tensors):
             raise ValueError("its checksum does not match")
         terms, images = layout.terms, (tensors.pop("fit_images"), tensors.pop("site_images"))
+        kept = Memory.taken_from(tensors, "memory"), Examples.taken_from(tensors, "examples")
         if info.format_version == 1:
             terms, tensors = from_format_1(info, metadata["layout"], tensors)
         if absent := {name for names in (*terms.values(), *(layout.fallback or {}).values()) for name in names} - set(
@@ -92,9 +100,15 @@ def read_checkpoint(location: StrPath) -> Checkpoint:
             )
         term_sum = TermSum(terms, info.recipe, standardised="sum.standardiser.offsets" in tensors)
         fallback = TermSum(layout.fallback, info.recipe, standardised=False) if layout.fallback else None
-        score = Score(term_sum, fallback, Calibration(), Relief(layout.relief) if layout.relief else None)
+        score = Score(
+            term_sum,
+            fallback,
+            Calibration(),
+            Relief(layout.relief) if layout.relief else None,
+            Lesson(layout.lesson) if layout.lesson else None,
+        )
         score.load_state_dict(tensors)
-        return Checkpoint(info, score, *images)
+        return Checkpoint(info, score, *images, *kept)
     except OODError:
         raise
     except (

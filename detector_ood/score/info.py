@@ -20,6 +20,7 @@ class HeadInfo(Struct, frozen=True):
     detector: DetectorInfo | None  # None for a head fitted on bare tensors
     min_confidence: float = MIN_CONFIDENCE  # weaker boxes were not fitted on, and are not judged
     vocabulary: list[str] = []  # what a box can be said to look like
+    taught_names: list[str] = []  # of the unknown examples
     format_version: int = FORMAT_VERSION
 
     def classes_outside(self, covered: Sequence[bool]) -> list[str]:

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize
 
 from detector_ood.core.fitted import Fitted
+from detector_ood.score.memory import unit
 
 _LEAST_KEPT = 0.1
 
@@ -22,7 +22,7 @@ class Relief(Fitted):
         self.view_names = view_names
 
     def features(self, views: Mapping[str, Tensor]) -> Tensor:
-        return torch.cat([normalize(views[name]) for name in self.view_names], 1)
+        return torch.cat([unit(views[name]) for name in self.view_names], 1)
 
     def forward(self, views: Mapping[str, Tensor], parts: Tensor) -> Tensor:
         return relieved(parts, self.features(views) @ self.direction + self.bias)

@@ -220,7 +220,10 @@ def test_a_pipeline_gives_the_flag(case, batch_size):
     model, images = case.build(), [IMAGES[0], IMAGES[1].resize(IMAGES[0].size)]
     pipe = transformers.pipeline("object-detection", model=model, image_processor=case.processor, device="cpu")
     head = head_like(detect(model, IMAGES)[1])
-    scored, bare = (each(images, threshold=0.1, batch_size=batch_size) for each in (wrap_with_ood(pipe, head), pipe))
+    scored, bare = (
+        each(images, threshold=0.1, batch_size=batch_size)
+        for each in (wrap_with_ood(pipe, head, return_views=["size"]), pipe)
+    )
     for ours, theirs, direct in zip(scored, bare, case.predict(wrap_with_ood(model, head), images), strict=True):
         assert [{key: box[key] for key in ("score", "label", "box")} for box in ours] == theirs != []
         expected = direct["ood_log_likelihood"][direct["scores"] > 0.1].tolist()

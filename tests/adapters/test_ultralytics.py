@@ -256,3 +256,11 @@ def test_the_command_opens_its_weights_and_the_names_match_as_it_read_them(model
     assert Records.load(tmp_path / "records").detector.preparation == {"imgsz": "128"}
     torch.save(model.model.state_dict(), tmp_path / "state.pt")
     assert "file.py:function" in run("extract", tmp_path / "a.png", "-d", tmp_path / "state.pt", "-o", tmp_path / "no")
+
+
+def test_fields_follow_rows_that_are_dropped_or_refined(result):
+    dropped, refined = result.cpu(), result.cpu()
+    dropped.boxes.data = dropped.boxes.data[1:]
+    assert [row["is_ood"] for row in dropped.summary()] == result.is_ood[1:].tolist()
+    refined.update(boxes=result.boxes.data * torch.tensor([1.001] * 4 + [0.9, 1]))
+    assert torch.equal(refined.ood_p_value, result.ood_p_value)

@@ -33,7 +33,7 @@ class YOLOv5(test_yolov7.YOLOv7):
                 patch.setenv("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "1")
                 patch.setattr(framework("yolov5.utils.downloads"), "attempt_download_from_hub", lambda *_, **__: None)
                 patch.setattr(common, "attempt_download_from_hub", lambda *_, **__: None, raising=False)
-                model = common.AutoShape(common.DetectMultiBackend(self.folder / "best.pt"), verbose=False).eval()
+                model = common.AutoShape(common.DetectMultiBackend(self.folder / "best.pt"), verbose=False)
             model.conf, model.max_det = 0.05, 30
         model.imgsz = 128
         return model

@@ -108,9 +108,9 @@ def test_records_of_another_input_size_are_not_kept_or_mixed(head, detector, toy
     assert "until you calibrate" not in caplog.text
 
 
-@pytest.mark.parametrize("pair", ["éè", "ЖЯ", "猫犬"])
+@pytest.mark.parametrize("pair", ["éè", "ЖЯ", "猫犬", "ัิ"])
 def test_captions_tell_any_two_names_apart(pair):
     framework("matplotlib")
     first, second = (bytes(font.getmask(text)) for text, font in (drawable(char, 20) for char in pair))
     assert first != second
-    assert pair == "猫犬" or drawable(pair, 20)[0] == pair
+    assert pair not in "éèЖЯ" or drawable(pair, 20)[0] == pair

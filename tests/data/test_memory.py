@@ -85,6 +85,8 @@ def test_a_tensor_reaches_torchvision_as_it_is(detector):
     ("data", "words"),
     [
         ([], "no images"),
+        ([(torch.rand(3, 8, 8), torch.ones(1, 5))], "comes with a Tensor"),
+        ([(torch.rand(3, 8, 8), {"boxes": [[1, 1, 5, 5]], "labels": ["cat"]})], "are names"),
         ([{"pixel_values": torch.rand(3, 8, 8)}], "dict that is no image"),
         ([(torch.rand(3, 8, 8), {"bbox": []})], "needs `boxes` and `labels`"),
         ([(torch.rand(3, 8, 8), [{"bbox": []}])], "lists of COCO annotations"),

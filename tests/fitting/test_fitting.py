@@ -122,13 +122,13 @@ def test_left_out_classes_favour_the_view_that_tells_classes_apart():
     assert learnt.score.sum.view_weights["logits"] == pytest.approx(fixed.score.sum.view_weights["logits"])
 
 
-def test_examples_of_unknowns_set_the_weights():
+def test_examples_of_unknowns_are_taught():
     def strange(count, seed):
         views, labels = blobs(count, seed=seed)
         return views | {"logits": views["logits"] + 1.5}, labels
 
     plain, guided = OODHead.fit(*blobs(300)), OODHead.fit(*blobs(300), unknowns=strange(15, 1))
-    assert guided.score.sum.view_weights["logits"] > 2 * plain.score.sum.view_weights["logits"]
+    assert guided.taught == {"unknown": 15}
     assert auroc(guided, blobs(600, seed=2), strange(600, 3)) > auroc(plain, blobs(600, seed=2), strange(600, 3))
 
 
@@ -173,7 +173,7 @@ class TestWithADetector:
             fit_ood(detector, toy_data, "val", CLASSES, unknowns=each)
             for each in (None, strange, [strange[0].image_path])
         )
-        assert all(head.score.sum.view_weights != plain.score.sum.view_weights for head in guided)
+        assert [list(head.taught) for head in (plain, *guided)] == [[], ["newt"], ["unknown"]]
         with pytest.raises(OODError, match="Give it to `load_dataset`"):
             fit_ood(detector, load_dataset(toy_data), "train", CLASSES)
 
