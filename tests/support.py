@@ -125,3 +125,14 @@ def write_toy_data(root):
         "def other():\n    return toy_detector(1)\n"
     )
     return root / "data.yaml"
+
+
+def write_video(path, images, rate=10, lossless=False):
+    av = framework("av")
+    with av.open(str(path), "w") as container:
+        stream = container.add_stream("ffv1" if lossless else "mpeg4", rate)
+        (stream.width, stream.height), stream.pix_fmt = images[0].size, "bgr0" if lossless else "yuv420p"
+        stream.bit_rate = 4_000_000
+        for frame in (*map(av.VideoFrame.from_image, images), None):
+            container.mux(stream.encode(frame))
+    return path

@@ -10,7 +10,7 @@ import torch
 from msgspec import structs
 from torchvision.transforms.functional import to_tensor
 
-from detector_ood import OODError, OODHead, evaluate, extract, fit_ood, load_dataset, wrap_with_ood
+from detector_ood import OODError, OODHead, discover, evaluate, extract, fit_ood, load_dataset, wrap_with_ood
 from detector_ood.capture.encoder import Encoder
 from detector_ood.capture.vocabulary import vocabulary_for
 from detector_ood.core.recipe import load_recipe
@@ -117,3 +117,11 @@ def test_predict_says_what_it_looks_like(records, checkpoint, shared, tmp_path, 
 def test_records_of_another_second_network_are_refused(shared):
     with pytest.raises(OODError, match=r"siglip.*dinov2"):
         fit_ood(shared / "released/f4bd249/records", recipe="words")
+
+
+def test_discover_finds_and_names_the_rhinos(records, checkpoint):
+    test = records[1]
+    rhinos = next(group for group in discover(test, checkpoint)[:3] if group.name == "rhinoceros")
+    truth = test.truth[rhinos.rows]
+    assert (truth[truth >= 0] == test.truth_names.index("rhino")).mean() > 0.85
+    assert repr(rhinos).startswith(f"rhinoceros, {len(rhinos.rows)} boxes, mostly called ")

@@ -23,4 +23,4 @@ def decode_versioned(text: str, kind: type[_T], newest: int, path: Path) -> _T:
             )
         return msgspec.json.decode(text, type=kind)
     except (msgspec.DecodeError, RecursionError) as error:
-        raise OODError(f"{path} is damaged ({error}). Copy it again, or make it anew.") from error
+        raise OODError(f"{path} is damaged, or not ours ({error}). Copy it again, or use another path.") from error

@@ -16,7 +16,7 @@ from detector_ood.records.records import Records
 _SAMPLE = 10_000
 _MAX_CROPS = 1000
 _SMALLEST, _MAX_GROUPS = 3, 60
-_LIKENESS = {"detector": 0.3, "pictures": 0.3, "words": 0.8}
+_LIKENESS = {"detector": 0.35, "pictures": 0.3, "words": 0.8}
 
 
 @dataclass(frozen=True, repr=False)

@@ -130,7 +130,7 @@ def test_a_tenth_of_unknowns_among_unchecked_boxes_costs_little_of_the_catch():
         OODHead.fit(*clean, class_names=NAMES),
         OODHead.fit(*clean, class_names=NAMES).calibrate(*field),
     )
-    calibrated.score.calibration = site_calibration(calibrated.score, unchecked)
+    calibrated.score.calibration, _ = site_calibration(calibrated.score, unchecked)
     assert flagged(trusting, strange) < 0.5
     for head in (fitted, calibrated):
         assert flagged(head, strange) > 0.9
