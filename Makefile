@@ -12,7 +12,7 @@ demo: .venv/demo.installed
 	$(BIN)/detector-ood predict $(IMAGES) --out runs/demo
 
 test: yolov7
-	REQUIRED_FRAMEWORKS=transformers,timm,ultralytics,models.yolo,utils.general,utils.datasets,pytorch_ood.detector,yolov5.models.common,sahi,supervision,mmengine,av,playwright.sync_api \
+	REQUIRED_FRAMEWORKS=transformers,timm,ultralytics,models.yolo,utils.general,utils.datasets,pytorch_ood.detector,yolov5.models.common,sahi,supervision,mmengine,av,trackers,playwright.sync_api \
 		$(BIN)/pytest -q -n 2 --dist loadfile --ignore tests/adapters/test_mmdet.py
 
 test-mmdet: mmdet

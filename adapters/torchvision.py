@@ -95,7 +95,10 @@ class TorchvisionAdapter(Adapter):
         for index, (kept, image) in enumerate(zip(output, images, strict=True)):
             own = scaled(kept["boxes"], resized[index][1] / image.shape[-1], resized[index][0] / image.shape[-2])
             rows, maps = capture.rows(*capture.locate(kept["scores"])), capture.maps(index)
-            columns, picture = (kept["boxes"], kept["scores"], kept["labels"], rows, maps), partial(image.div, white)
+            columns, picture = (
+                (kept["boxes"], kept["scores"], kept["labels"], rows, maps),
+                image.detach if white == 1 else partial(image.div, white),
+            )
             found.append(Detections(*columns, input_boxes=own, input_size=input_size, picture=picture))
         return output, found
 

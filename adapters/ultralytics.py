@@ -19,8 +19,10 @@ from detector_ood.capture.support import support
 from detector_ood.capture.wrapped import Scorer, Scoring, twin_of
 from detector_ood.core.detections import letterboxed, scaled
 from detector_ood.core.errors import OODError
-from detector_ood.core.scores import Scores
-from detector_ood_adapters.ultralytics_results import ScoredResults
+from detector_ood.core.scores import TRACK_FIELD, Scores
+from detector_ood.stream.glimpses import Glimpses
+from detector_ood.stream.tracks import NO_ID, Tracks
+from detector_ood_adapters.ultralytics_results import ScoredResults, old_rows
 from detector_ood_adapters.yolo_layers import feature_taps
 
 _RESCALE_ONLY = DetectionPredictor.construct_result
@@ -44,7 +46,11 @@ class _CapturingPredictor:
     ood_on_batch: OnBatch
     ood_end2end: bool
     _capture: Capture | None = None
+    ood_on_tracked: Callable[[Any, Results, Tensor, Detections], None]
     args: Any
+    results: list[Results]
+    trackers: list[Any]
+    dataset: Any
     model: Any
 
     @cached_property
@@ -105,8 +111,26 @@ class _CapturingPredictor:
                 views["support"] = support(own, labels, candidates[index], raw[index, 4 : 4 + capture.width])
             kept = boxes, scores, labels, views, capture.maps(index)
             picture = partial(_picture, result)
-            found.append(Detections(*kept, input_boxes=own, input_size=(height, width), picture=picture))
+            found.append(
+                Detections(
+                    *kept,
+                    input_boxes=own,
+                    input_size=(height, width),
+                    picture=picture,
+                    pixels=result.orig_img[..., 2::-1],
+                )
+            )
+        if self.args.mode == "track":  # the tracker comes first, so that a second network can skip known tracks
+            self._untracked = [(result.boxes.data, each) for result, each in zip(results, found, strict=True)]
+            return results
         return self.ood_on_batch(results, found)
+
+    def run_callbacks(self, event: str) -> None:
+        super().run_callbacks(event)  # type: ignore[misc]
+        if event == "on_predict_postprocess_end" and self.args.mode == "track":
+            for index, (result, (rows, found)) in enumerate(zip(self.results, self._untracked, strict=True)):
+                self.ood_on_tracked(self.trackers[index if self.dataset.mode == "stream" else 0], result, rows, found)
+            self._untracked = []
 
 
 class _CapturingModel:
@@ -125,7 +149,9 @@ class _CapturingModel:
         if predictor not in classes:
             settings = {"ood_views": self.ood_views, "ood_end2end": self.ood_adapter.end2end}
             classes[predictor] = type(
-                "Predictor", (_CapturingPredictor, predictor), settings | {"ood_on_batch": self.ood_on_batch}
+                "Predictor",
+                (_CapturingPredictor, predictor),
+                settings | {name: getattr(self, name, None) for name in ("ood_on_batch", "ood_on_tracked")},
             )
         return classes[predictor]
 
@@ -141,6 +167,23 @@ class _CapturingModel:
 
 
 class _ScoredModel(Scoring, _CapturingModel):
+    track_threshold: float | None = None  # that of a calibrated `Tracks`
+
+    def ood_on_tracked(self, tracker: Any, result: Results, untracked: Tensor, found: Detections) -> None:
+        """What we keep of a camera lives on its tracker, and starts afresh when that does."""
+        settings = self.false_alarm_rate, self.track_threshold
+        if tracker.frame_id <= 1 or getattr(tracker, "ood_settings", None) != settings:
+            tracks = Tracks(self.ood_scorer.head, self.false_alarm_rate, threshold=self.track_threshold)
+            tracker.ood_settings, tracker.ood_state = settings, (tracks, Glimpses())
+        tracks, glimpses = tracker.ood_state
+        ids = result.boxes.id.int().tolist() if result.boxes.is_track else [NO_ID] * len(result)
+        by_row = dict(zip(old_rows(untracked, result.boxes.data).tolist(), ids, strict=True))
+        glimpses.of_frame([by_row.get(row, NO_ID) for row in range(len(found))])
+        [scores] = self.ood_scorer(self.ood_adapter.checked([found]), glimpses)
+        result.__class__ = ScoredResults
+        result.attach(scores.fields(), untracked)
+        result.attach({TRACK_FIELD: tracks.update(ids, result.ood_p_value)})
+
     def ood_on_batch(self, results: list[Results], found: list[Detections]) -> list[Results]:
         return self.ood_adapter.attach(results, self.ood_scorer(self.ood_adapter.checked(found)))
 

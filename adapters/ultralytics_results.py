@@ -11,7 +11,7 @@ from torchvision.ops import box_iou
 from ultralytics.engine.results import Boxes, Results
 from ultralytics.utils.plotting import colors
 
-from detector_ood.core.scores import ALL_FIELDS, LOOKS_LIKE, VIEWS_FIELD, map_fields, rows_of
+from detector_ood.core.scores import ALL_FIELDS, LOOKS_LIKE, TRACK_FIELD, VIEWS_FIELD, map_fields, rows_of
 
 _RED = 6  # in Ultralytics' palette
 
@@ -24,8 +24,9 @@ class ScoredResults(Results):
     is_ood: Any
     _scored_rows: Any
 
-    def attach(self, fields: dict[str, Any]) -> None:
-        self.__dict__.update(fields, _scored_rows=self.boxes.data)
+    def attach(self, fields: dict[str, Any], rows: Any = None) -> None:
+        """Fields for the present boxes, or for the earlier `rows` of which those are some."""
+        self.__dict__.update(fields, _scored_rows=self.boxes.data if rows is None else rows)
 
     def __getattribute__(self, name: str) -> Any:
         return self._fields[name] if name in ALL_FIELDS and name in vars(self) else super().__getattribute__(name)
@@ -34,12 +35,16 @@ class ScoredResults(Results):
     def _fields(self) -> dict[str, Any]:
         """Trackers and users put other boxes in place. One that was not among the old ones is not judged."""
         if self.boxes is not None and self.boxes.data is not self._scored_rows:
-            rows = _old_rows(self._scored_rows, self.boxes.data)
+            rows = old_rows(self._scored_rows, self.boxes.data)
             for name in set(ALL_FIELDS) & vars(self).keys():
                 self.attach(
                     map_fields(partial(_taken, rows=rows, blank=int(name == "ood_p_value")), {name: vars(self)[name]})
                 )
         return {name: vars(self)[name] for name in ALL_FIELDS if name in vars(self)}
+
+    @property
+    def _verdicts(self) -> Any:
+        return self._fields.get(TRACK_FIELD, self.is_ood)
 
     def _apply(self, fn: str, *args: Any, **kwargs: Any) -> "ScoredResults":
         def converted(values: Any) -> Any:
@@ -65,14 +70,14 @@ class ScoredResults(Results):
         return rows
 
     def verbose(self) -> str:
-        flagged = int(self.is_ood.sum())
+        flagged = int(self._verdicts.sum())
         return super().verbose() + (f"{flagged} unknown, " if flagged else "")
 
     def plot(self, *args: Any, **kwargs: Any) -> Any:
         """Also behind `show` and `save`. A flagged box is drawn as a class of its own, in red."""
         shown, data = copy.copy(self), torch.as_tensor(self.boxes.data).float().clone()
         shown.__class__, shown.names = Results, dict(self.names)
-        for row in torch.as_tensor(self.is_ood).nonzero()[:, 0].tolist():
+        for row in torch.as_tensor(self._verdicts).nonzero()[:, 0].tolist():
             word = vars(self)[LOOKS_LIKE][row] if LOOKS_LIKE in vars(self) else ""
             label = colors.n * (max(self.names) + 1 + row) + _RED
             shown.names[label] = f"UNKNOWN{f' {word}?' * bool(word)} ({self.names[int(data[row, -1])]})"
@@ -81,7 +86,7 @@ class ScoredResults(Results):
         return shown.plot(*args, **kwargs)
 
 
-def _old_rows(old: Any, new: Any) -> Tensor:
+def old_rows(old: Any, new: Any) -> Tensor:
     """Each new box's row among the old ones, known by its corners, its confidence or its place; or -1."""
     before, after = (torch.as_tensor(each).detach().cpu().float() for each in (old, new))
     if not len(before):

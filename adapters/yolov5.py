@@ -65,7 +65,9 @@ class AutoShapeAdapter(YOLOv5Adapter):
         raw, input_size, found = self._raw(capture, output), output.s[-2:], []
         for index, (kept, scores, pixels) in enumerate(zip(output.pred, confidences, output.ims, strict=True)):
             own, picture = letterboxed(kept[:, :4], pixels.shape[:2], input_size), partial(_picture, pixels)
-            found.append(seen[0].kept(index, raw, kept, scores, own, input_size=input_size, picture=picture))
+            found.append(
+                seen[0].kept(index, raw, kept, scores, own, input_size=input_size, picture=picture, pixels=pixels)
+            )
         return output, found
 
     def attach(self, output: Any, scores: Sequence[Scores]) -> Any:

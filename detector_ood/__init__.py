@@ -14,11 +14,13 @@ if TYPE_CHECKING:
     from detector_ood.core.errors import OODError
     from detector_ood.data import load_dataset
     from detector_ood.records.records import Records
+    from detector_ood.stream.tracks import Tracks
 
 __all__ = [
     "OODError",
     "OODHead",
     "Records",
+    "Tracks",
     "discover",
     "evaluate",
     "extract",
@@ -33,6 +35,7 @@ _MODULES = {
     "OODError": "core.errors",
     "OODHead": "api.head",
     "Records": "records.records",
+    "Tracks": "stream.tracks",
     "discover": "api.discover",
     "evaluate": "api.evaluate",
     "extract": "api.extract",

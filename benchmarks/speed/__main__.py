@@ -11,7 +11,8 @@ ALL = {
     each.__name__: each
     for each in (
         head.scoring, head.fitting, detectors.wrapped, detectors.extraction, detectors.second_network, detectors.memory,
-        scale.startup, scale.evaluation, scale.large_fit, scale.large_annotations,
+        scale.startup, scale.evaluation, scale.large_fit, scale.large_annotations, scale.field, scale.tracks,
+        detectors.video,
     )
 }  # fmt: skip
 

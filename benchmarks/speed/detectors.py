@@ -2,13 +2,20 @@
 
 import ctypes
 import gc
+import io
+import time
 from collections.abc import Callable, Iterator
+from contextlib import redirect_stdout
 from functools import partial
 from importlib.resources import files
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
+import numpy as np
 import psutil
 import torch
+from msgspec.structs import replace
 from torchvision.models import detection
 from torchvision.transforms.functional import to_tensor
 
@@ -23,12 +30,18 @@ from detector_ood.capture.encoder import Encoder
 from detector_ood.capture.hub import from_hub
 from detector_ood.capture.views import views_of
 from detector_ood.cli.detectors import load_detector
+from detector_ood.cli.video import predict_video
+from detector_ood.core.conditions import conditions_of, usual_conditions
 from detector_ood.core.inputs import checked_boxes
 from detector_ood.core.recipe import load_recipe
+from detector_ood.core.views import Source, from_source
 from detector_ood.data import read_image
+from detector_ood.data.video import opened_video
 from detector_ood.fitting.fit import Material, fit_checkpoint
+from detector_ood.reports.video import Outputs
+from detector_ood.score.relief import Relief
 from tests.adapters.test_torchvision import Torchvision
-from tests.support import blobs, toy_detector
+from tests.support import blobs, toy_detector, write_video
 
 PHOTOS = [read_image(each.image_path).resize((640, 480)) for each in load_dataset(SHARED / "data/coco")[:8]]
 PIXELS = torch.stack(list(map(to_tensor, PHOTOS)))
@@ -43,7 +56,14 @@ def full_size_head(model: Any) -> OODHead:
     sizes = {name: view.shape[1] for name, view in views_of(adapter.detect(PHOTOS[:1], names, 0.25), names).items()}
     good, bad = (checked_boxes(*blobs(count, adapter.label_count, sizes, count)) for count in (5200, 200))
     labels = list(map(str, range(adapter.label_count)))
-    return OODHead(fit_checkpoint(Material(good, labels, bad, detector=describe(adapter, labels)), recipe, seed=0))
+    head = OODHead(fit_checkpoint(Material(good, labels, bad, detector=describe(adapter, labels)), recipe, seed=0))
+    head.score.relief = Relief(from_source(Source.MAP, sizes))
+    head.score.relief.keep(
+        direction=torch.zeros(sum(sizes[name] for name in head.score.relief.view_names)), bias=torch.tensor(0.0)
+    )
+    conditions = np.stack([conditions_of(adapter.detect([photo], (), 0.25)[0]) for photo in PHOTOS[:5]])
+    head.info = replace(head.info, conditions=usual_conditions(conditions))
+    return head
 
 
 def _torchvision(name: str) -> tuple[Any, Call]:
@@ -179,3 +199,28 @@ def memory() -> Iterator[str]:
         before = megabytes()
         call(scored := wrap_with_ood(model), 1)
         yield f"DETR with its shipped head: {megabytes() - before:+.1f} MB"
+
+
+def video() -> Iterator[str]:
+    """`predict` on a video of 640 x 480, by the clock, against a loop that only decodes it and detects."""
+    frames = [PHOTOS[index // 30].rotate(index % 30 / 5) for index in range(120)]
+    for name, count in (("coco_yolov5n", 120), ("aquarium_frcnn", 40)):
+        adapter = adapter_for(from_file(name)[0])
+        with torch.no_grad(), TemporaryDirectory() as folder, redirect_stdout(io.StringIO()):
+            scorer, path = (
+                HeadScorer(adapter, full_size_head(adapter), 0.05),
+                write_video(Path(folder, "a.mp4"), frames[:count]),
+            )
+
+            def bare(adapter: Any = adapter, path: Path = path) -> None:
+                with opened_video(path) as (container, stream):
+                    for frame in container.decode(stream):
+                        pixels = torch.from_numpy(frame.to_ndarray(format="rgb24")).permute(2, 0, 1)[None] / 255
+                        if hasattr(adapter, "last_layer"):
+                            adapter._tools()[1](adapter.detector(pixels.contiguous())[0], 0.2)
+                        else:
+                            adapter.detector(list(pixels))
+
+            ours = partial(predict_video, path, scorer, Outputs.of(Path(folder), "a"), 0.5)
+            result = compare(bare, ours, rounds=3, clock=time.perf_counter)
+        yield f"{name}: {result.speedup}"

@@ -5,15 +5,18 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import numpy as np
+import psutil
 import torch
 from PIL import Image
 
 from benchmarks.speed.head import logits
-from detector_ood import OODHead
+from benchmarks.speed.timing import seconds
+from detector_ood import OODHead, Records, Tracks, fit_ood
 from detector_ood.api.scorer import SHIPPED
 from detector_ood.core.provenance import DetectorInfo
 from detector_ood.records.store import Manifest, RecordStore
@@ -106,3 +109,29 @@ def large_annotations() -> Iterator[str]:
         yield f"{path.stat().st_size / 1e6:.0f} MB: " + python(
             f"import detector_ood; detector_ood.load_dataset({str(path)!r})"
         )
+
+
+def field() -> Iterator[str]:
+    """`discover` and `teach`, on records with YOLOv5n's widths."""
+    sizes = {"backbone": 256, "mid": 128, "size": 1}
+    with TemporaryDirectory() as folder:
+        for count in (100_000, 1_000_000):
+            write_records(path := Path(folder, str(count)), count, sizes, unknown_share=0.02)
+            if not (flow := Path(folder, "flow.safetensors")).exists():
+                fit_ood(Records.load(path)[:3000]).save(flow)
+            call = f"detector_ood.discover({str(path)!r}, {str(flow)!r}, second_network='none')"
+            yield f"`discover`, {count:,} boxes: " + python(f"import detector_ood; {call}")
+        head, records = OODHead.load(flow), Records.load(Path(folder, "100000"))
+        for count in (100, 1000):
+            yield f"`teach`, {count:,} boxes: {seconds(partial(head.teach, records[:count])):.2f} s"
+
+
+def tracks() -> Iterator[str]:
+    """`Tracks.update` with 100 tracks, one of which is replaced in each frame."""
+    judge, p_values = Tracks(OODHead.load(next(SHIPPED.glob("*.safetensors")))), np.random.default_rng(0).random(100)
+    ids, sizes, start = np.arange(100), [], time.process_time()
+    for frame in range(1_000_000):
+        judge.update(ids + frame, p_values)
+        if frame in (1023, 999_999):
+            sizes.append(psutil.Process().memory_info().rss / 1e6)
+    yield f"{time.process_time() - start:.0f} microseconds; {sizes[1] - sizes[0]:+.1f} MB over a million frames"

@@ -27,21 +27,27 @@ class Comparison(NamedTuple):
         return self._summary(self.ours / self.baseline - 1, "+.1%")
 
 
-def seconds(job: Callable[[], object], calls: int = 1) -> float:
+def seconds(job: Callable[[], object], calls: int = 1, clock: Callable[[], float] = time.process_time) -> float:
     """Processor time, of all threads, which other work on the machine disturbs less than it does the clock."""
-    start = time.process_time()
+    start = clock()
     for _ in range(calls):
         job()
     if torch.cuda.is_available():
         torch.cuda.synchronize()
-    return (time.process_time() - start) / calls
+    return (clock() - start) / calls
 
 
-def compare(baseline: Callable[[], object], ours: Callable[[], object], rounds: int, calls: int = 1) -> Comparison:
+def compare(
+    baseline: Callable[[], object],
+    ours: Callable[[], object],
+    rounds: int,
+    calls: int = 1,
+    clock: Callable[[], float] = time.process_time,
+) -> Comparison:
     """After a warm-up, and in alternating order. Brackets in the summaries hold the quartiles."""
     jobs, times = (baseline, ours), np.zeros((2, rounds))
     baseline(), ours()
     for index in range(rounds):
         for which in (index % 2, 1 - index % 2):
-            times[which, index] = seconds(jobs[which], calls)
+            times[which, index] = seconds(jobs[which], calls, clock)
     return Comparison(*times)

@@ -12,9 +12,10 @@ from detector_ood.core.boxes import Boxes
 from detector_ood.core.errors import OODError
 from detector_ood.core.files import StrPath, check_size
 from detector_ood.core.inputs import checked_views
+from detector_ood.core.names import name_key
 from detector_ood.core.provenance import Provenance
 from detector_ood.core.views import finite_rows
-from detector_ood.discovery.answers import UNKNOWN, is_from_page, read_coco_answers, read_page_answers
+from detector_ood.discovery.answers import FINE_WORDS, UNKNOWN, is_from_page, read_coco_answers, read_page_answers
 from detector_ood.fitting.examples import Answer
 from detector_ood.records.matching import Outcome
 from detector_ood.records.records import Records
@@ -67,7 +68,11 @@ class AnswerReader:
         content, by_name = read_page_answers(path), defaultdict(list)
         self.head.check_alike(Provenance(f"the answers in {path}", content.detector), any_preparation=True)
         for each in content.boxes:
-            by_name[None if each.unknown is None else each.unknown.strip() or UNKNOWN].append(each)
+            by_name[
+                None
+                if each.unknown is None or name_key(each.unknown) in FINE_WORDS
+                else each.unknown.strip() or UNKNOWN
+            ].append(each)
         for name, boxes in by_name.items():
             labels, images = [each.label for each in boxes], [int(each.image_id) % 2**63 for each in boxes]
             yield self._checked(

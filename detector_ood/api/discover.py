@@ -1,6 +1,7 @@
 """`discover`: what is new in some photos."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,7 @@ from detector_ood.core.outputs import PAGE, PICTURE
 from detector_ood.core.views import Source, from_source
 from detector_ood.data.video import read_picture
 from detector_ood.discovery.coco import write_groups
-from detector_ood.discovery.groups import Group, group_boxes
+from detector_ood.discovery.groups import Group, group_boxes, mostly_called
 from detector_ood.records.records import Records
 from detector_ood.reports.pictures import as_jpeg
 from detector_ood.reports.review import MAX_SHOWN, review_page
@@ -94,11 +95,22 @@ def discover(
             Records.read(extraction.run(out, batch_size)),
             lambda image: extraction.dataset[image].picture(),
         )
+        records = replace(
+            records, image_paths=[str(each.image_path) for each in extraction.dataset]
+        )  # they may have moved
     head.provenance.check_alike(records.provenance("the records"), any_preparation=True)
     head.provenance.note_preparation(records.detector.preparation, "the records")
-    flagged = head(records.views, records.labels, false_alarm_rate).is_ood.numpy()
+    scores = head(records.views, records.labels, false_alarm_rate)
+    flagged = scores.is_ood.numpy()
     flagged &= (records.scores >= head.info.min_confidence) & np.all(records.boxes[:, 2:] > records.boxes[:, :2], 1)
+    known = []
+    for name in head.info.taught_names:
+        if len(rows := np.flatnonzero(flagged & (scores.looks_like == name))):
+            known.append(
+                Group(rows, rows[(-records.scores[rows]).argsort()], name, mostly_called(records, rows), is_taught=True)
+            )
+            flagged[rows] = False
     groups = group_boxes(
         records, flagged, partial(looks_of, records, head=head, picture=picture, choice=second_network)
     )
-    return Groups(groups, records, head.score.teachable_views(views), picture)
+    return Groups(groups + known, records, head.score.teachable_views(views), picture)

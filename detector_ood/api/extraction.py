@@ -19,6 +19,7 @@ from tqdm import tqdm
 from detector_ood.capture.adapter import Adapter, adapter_for
 from detector_ood.capture.encoder import Encoder
 from detector_ood.capture.views import SCENE_VIEWS, scene_of, views_of
+from detector_ood.core.conditions import conditions_of
 from detector_ood.core.defaults import ALTERED_IMAGES, MIN_CONFIDENCE
 from detector_ood.core.detections import Detections
 from detector_ood.core.errors import OODError, listing
@@ -222,6 +223,7 @@ class Extraction:
             "twin": np.full(len(found), NOTHING, dtype=np.int32),
             "image_ids": np.array([self.image_ids[index]]),
             "scenes": scene_of(found, sample.picture)[None].half().cpu().numpy(),
+            "conditions": conditions_of(found)[None],
             "unknown_objects": np.array([self.matcher.unknown_objects(sample)], dtype=np.int32),
         }
         cropped = torch.from_numpy(np.isin(outcome, list(self.cropped)))

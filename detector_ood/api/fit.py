@@ -11,6 +11,7 @@ from detector_ood.api.extraction import MAY_BE_FAMILIAR, Wanted
 from detector_ood.api.head import OODHead
 from detector_ood.api.sources import TRAIN_SPLITS, are_records, chosen_records, fitting_boxes, records_of
 from detector_ood.capture.vocabulary import vocabulary_for
+from detector_ood.core.conditions import usual_conditions
 from detector_ood.core.defaults import MIN_CONFIDENCE
 from detector_ood.core.errors import OODError
 from detector_ood.core.files import StrPath
@@ -77,6 +78,7 @@ def fit_ood(
     boxes, stand_ins = fitting_boxes(records, others)
     material = Material(boxes, names, stand_ins, records.detector, vocabulary, records.min_confidence)
     head = OODHead(fit_checkpoint(material, recipe, seed))
+    head.info = structs.replace(head.info, conditions=usual_conditions(records.conditions))
     return head if unknowns is None else head.teach(unknowns)
 
 

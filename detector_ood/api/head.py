@@ -10,6 +10,7 @@ import torch
 from msgspec import structs
 from torch import Tensor
 
+from detector_ood.core.conditions import usual_conditions
 from detector_ood.core.copies import with_copies_grouped
 from detector_ood.core.defaults import DEFAULT_RATE
 from detector_ood.core.files import StrPath
@@ -126,18 +127,19 @@ class OODHead:
         Call it as `calibrate(detector, folder)`, with or without labels, `calibrate(records)`, or
         `calibrate(views, labels)`. Models that wrap this head follow at once.
         """
-        detector = self.info.detector
+        info = self.info
         if isinstance(source, Mapping):
             boxes, images = checked_boxes(source, data), self.site_images[:0]
         else:
             from detector_ood.api.sources import site_boxes  # here, so that loading a head needs no data reader
 
             boxes, site = site_boxes(self.info, self._provenance(self.fit_images), source, data, split)
-            detector = detector and structs.replace(detector, preparation=site.preparation)
+            detector = info.detector and structs.replace(info.detector, preparation=site.detector.preparation)
+            info = structs.replace(info, detector=detector, conditions=usual_conditions(site.conditions))
             images = boxes.images.unique()[:MAX_SEEN_IMAGES]
         views, _ = checked_views(boxes.views, boxes.labels, self.info.view_sizes)
         self.score.calibration, self.memory = site_calibration(self.score, replace(boxes, views=views))
-        self.info, self.site_images = structs.replace(self.info, detector=detector), images
+        self.info, self.site_images = info, images
         return self
 
     def teach(

@@ -16,6 +16,8 @@ from detector_ood.core.files import StrPath
 from detector_ood.core.fingerprint import fingerprint
 from detector_ood.core.scores import Scores
 from detector_ood.core.views import Source, from_source, needs_encoder
+from detector_ood.stream.glimpses import Glimpses
+from detector_ood.stream.monitor import Monitor
 
 SHIPPED = Path(__file__).with_name("shipped")
 
@@ -52,6 +54,7 @@ class HeadScorer:
             raise OODError(f"The head uses the view {listing(missing)}, which this detector lacks. Fit one for it.")
         self.views = list(dict.fromkeys([*self._read, *self._returned]))
         self.encoder = Encoder(spec) if spec else None
+        self.monitor = Monitor(self.head)
 
     @property
     def false_alarm_rate(self) -> float:
@@ -67,26 +70,33 @@ class HeadScorer:
             self.head.provenance.check_weights(fingerprint(self.adapter.weights()))
             self._stamp = self.adapter.weights_stamp()
 
-    def __call__(self, batch: Sequence[Detections]) -> list[Scores]:
+    def __call__(self, batch: Sequence[Detections], glimpses: Glimpses | None = None) -> list[Scores]:
         """Each image's scores, from one pass over all boxes."""
         self._check_weights()
         strong = [each.scores >= self.head.info.min_confidence for each in batch]
         if (judged := torch.cat(strong)).all():
-            scores = self._scores(batch)
+            scores = self._scores(batch, glimpses, judged)
         else:
-            scores = self._scores([each[rows] for each, rows in zip(batch, strong, strict=True)]).among(judged)
+            scores = self._scores(
+                [each[rows] for each, rows in zip(batch, strong, strict=True)], glimpses, judged
+            ).among(judged)
         if self._returned:
             scores = replace(scores, views=views_of(batch, self._returned, self.encoder))
-        return scores.split([len(each) for each in batch])
+        self.monitor.observe(batch, images := scores.split([len(each) for each in batch]))
+        return images
 
-    def _scores(self, batch: Sequence[Detections]) -> Scores:
+    def _scores(self, batch: Sequence[Detections], glimpses: Glimpses | None, judged: torch.Tensor) -> Scores:
         labels = torch.cat([each.labels for each in batch])
         views = views_of(batch, self._read, self.encoder, cropped=torch.zeros(len(labels), dtype=torch.bool))
         if self._repeats_stage:
             views["mid"] = views["backbone"]
-        if self.encoder:
-            costly = from_source(Source.PICTURE, self._read)
-            views |= views_of(batch, costly, self.encoder, self.head.in_doubt(views, labels))
+        for name in from_source(Source.PICTURE, self._read):
+
+            def look(wanted: torch.Tensor, name: str = name) -> torch.Tensor:
+                return views_of(batch, [name], self.encoder, wanted)[name]
+
+            in_doubt = self.head.in_doubt(views, labels)
+            views[name] = look(in_doubt) if glimpses is None else glimpses.view(judged, in_doubt, look)
         return self.head(views, labels, self._rate)
 
 

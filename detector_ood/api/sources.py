@@ -14,7 +14,7 @@ from detector_ood.core.copies import copy_groups, with_copies_grouped
 from detector_ood.core.errors import OODError
 from detector_ood.core.files import MIB
 from detector_ood.core.inputs import checked_boxes, only_finite
-from detector_ood.core.provenance import DetectorInfo, Provenance
+from detector_ood.core.provenance import Provenance
 from detector_ood.records.matching import NOTHING, Outcome, check_class_order
 from detector_ood.records.records import Records
 from detector_ood.records.selection import fitting_rows, stand_in_rows
@@ -93,9 +93,7 @@ def fitting_boxes(familiar: Records, stand_ins: Records) -> tuple[Boxes, Boxes]:
     return grouped(both, torch.arange(len(rows)) >= len(familiar), torch.from_numpy(rows)), grouped(stand_ins)
 
 
-def site_boxes(
-    info: HeadInfo, fitted: Provenance, source: Any, data: Any, split: str | None
-) -> tuple[Boxes, DetectorInfo]:
+def site_boxes(info: HeadInfo, fitted: Provenance, source: Any, data: Any, split: str | None) -> tuple[Boxes, Records]:
     """Familiar boxes to calibrate a head on, from images that it was not fitted on."""
     names, views = info.class_names if info.detector else None, list(info.view_sizes)
     wanted = Wanted(names, views, fitted.encoder, info.min_confidence, altered_images=0, cropped=MAY_BE_FAMILIAR)
@@ -103,4 +101,4 @@ def site_boxes(
     site = records.provenance("the site")
     fitted.check_alike(site, any_preparation=True)
     fitted.check_apart(site, "would raise its false alarms")
-    return boxes_of(records[records.scores >= info.min_confidence]), records.detector
+    return boxes_of(records[records.scores >= info.min_confidence]), records

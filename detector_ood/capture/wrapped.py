@@ -8,6 +8,8 @@ from torch import nn
 
 from detector_ood.core.detections import Detections
 from detector_ood.core.scores import Scores
+from detector_ood.stream.glimpses import Glimpses
+from detector_ood.stream.monitor import Monitor
 
 
 class Scorer(Protocol):
@@ -15,8 +17,10 @@ class Scorer(Protocol):
 
     views: list[str]  # those that it reads
     false_alarm_rate: float
+    head: Any
+    monitor: Monitor
 
-    def __call__(self, batch: Sequence[Detections]) -> list[Scores]: ...
+    def __call__(self, batch: Sequence[Detections], glimpses: Glimpses | None = None) -> list[Scores]: ...
 
 
 class Scoring:
@@ -30,6 +34,10 @@ class Scoring:
     @false_alarm_rate.setter
     def false_alarm_rate(self, rate: float) -> None:
         self.ood_scorer.false_alarm_rate = rate
+
+    @property
+    def monitor(self) -> Monitor:
+        return self.ood_scorer.monitor
 
 
 @cache

@@ -45,9 +45,12 @@ def discover(
         batch_size=batch_size,
     )
     print(printable(f"Of {len(groups.records):,} boxes, {sum(map(len, groups)):,} are flagged.\n\n{groups!r}\n"))
+    if not groups:
+        return
     groups.save_page(page, max_boxes)
     print(printable(f"Open {page}, save your answers, and give them to `detector-ood teach`."))
     print(printable(f"For a labelling tool, {coco} names the images from {groups.save_coco(coco)}."))
+    print(printable(f"To teach from that tool's export, add --records {out / 'records' if adapter else data}."))
 
 
 def teach(

@@ -24,7 +24,9 @@ DEMO_DETECTOR = "facebook/detr-resnet-50"
 
 
 def predict(
-    images: Annotated[list[Path] | None, Argument(help="Images or folders. Default: a few sample photos.")] = None,
+    images: Annotated[
+        list[Path] | None, Argument(help="Images, videos, folders, or a camera's number. Default: a few sample photos.")
+    ] = None,
     detector: Annotated[str, Option("--detector", "-d", help=DETECTOR_HELP)] = DEMO_DETECTOR,
     flow: Annotated[Path | None, Option(help="A head's checkpoint. One for DETR ships with the package.")] = None,
     out: Annotated[Path, Option("--out", "-o", help="The folder for pictures and predictions.json.")] = Path(
@@ -34,7 +36,7 @@ def predict(
     false_alarm_rate: Rate = DEFAULT_RATE,
     device: Device = None,
 ) -> None:
-    """Mark each box of some photos familiar or unknown."""
+    """Mark each box of some photos, or each object of a video, familiar or unknown."""
     from detector_ood.cli.predict import predict_files, sample_photos
 
     predict_files(images or sample_photos(), detector, flow, out, min_confidence, false_alarm_rate, device)

@@ -12,13 +12,17 @@ from PIL.Image import Image
 
 from detector_ood.api.scorer import HeadScorer
 from detector_ood.capture.adapter import Adapter, adapter_for
+from detector_ood.cli.boxes import boxes_of
 from detector_ood.cli.detectors import load_detector
+from detector_ood.cli.video import predict_video
 from detector_ood.core.errors import OODError, printable, require
 from detector_ood.core.files import refuse_overwriting
 from detector_ood.core.outputs import PICTURE, PREDICTIONS
 from detector_ood.data.images import checked_image_id, files_below, images_among, in_mode, read_image
 from detector_ood.data.locate import folded
+from detector_ood.data.video import is_camera, is_video
 from detector_ood.reports.pictures import Box, annotated, as_jpeg
+from detector_ood.reports.video import Outputs
 
 # In the public domain or CC0, and part of scikit-image's wheel.
 _SAMPLES = ("astronaut.png", "chelsea.png", "coffee.png", "retina.jpg")
@@ -32,13 +36,23 @@ def sample_photos() -> list[Path]:
     return [folder / name for name in _SAMPLES]
 
 
+def _moves(path: Path) -> bool:
+    return is_video(path) or is_camera(path)
+
+
+def _is_drawn(path: Path) -> bool:
+    return path.name.endswith((_MARK, ".ood.mp4")) or path.parent.suffix == ".crops"
+
+
 def _files(paths: Sequence[Path]) -> list[Path]:
     files: list[Path] = []
     notes: Counter[str] = Counter()
     for path in paths:
-        found = images_among(files_below(path), notes) if path.is_dir() else [path]
-        found = [each for each in found if not (path.is_dir() and each.name.endswith(_MARK))]
-        if not found or not path.exists():
+        found = [path]
+        if path.is_dir():
+            below = [each for each in files_below(path) if not _is_drawn(each)]
+            found = [*images_among(below, notes), *filter(is_video, below)]
+        if not found or not (path.exists() or is_camera(path)):
             unread = "".join(f" It has {count:,} {note}." for note, count in notes.items())
             raise OODError(
                 f"{path} {'holds no images' if path.exists() else 'does not exist'}.{unread or ' Check the path.'}"
@@ -67,22 +81,7 @@ def _boxes(adapter: Adapter, scorer: HeadScorer, image: Image, min_confidence: f
     [found] = adapter.checked(adapter.detect([image], scorer.views, min_confidence))
     found = found[found.scores >= min_confidence]
     [scores] = scorer([found])
-    names = scorer.head.info.class_names if scorer.head.info.detector else adapter.class_names or ()
-    corners = found.boxes.float().nan_to_num().clamp(min=0).cpu().minimum(torch.tensor(image.size * 2))
-    shares = scores.shares()
-    return [
-        Box(
-            [round(value, 1) for value in corners[row].tolist()],
-            names[label] if label < len(names) else str(label),
-            found.scores[row].item(),
-            scores.log_likelihood[row].item(),
-            scores.p_value[row].item(),
-            bool(scores.is_ood[row]),
-            {view: round(share[row].item(), 3) for view, share in shares.items()},
-            None if scores.looks_like is None else str(scores.looks_like[row]) or None,
-        )
-        for row, label in enumerate(found.labels.tolist())
-    ]
+    return boxes_of(found, scores, scorer, image.size)
 
 
 def predict_files(
@@ -95,6 +94,11 @@ def predict_files(
     device: str | None,
 ) -> None:
     files, listing = _files(paths), out / "predictions.json"
+    videos, files = ([each for each in files if _moves(each) == moves] for moves in (True, False))
+    films = [Outputs.of(out, name.removesuffix(_MARK)) for name in _picture_names(videos)]
+    refuse_overwriting([each.video for each in films], videos)
+    for each in films:
+        each.check()
     pictures = [out / name for name in _picture_names(files)]
     refuse_overwriting([*pictures, listing], [*files, flow])
     PREDICTIONS.check(listing)
@@ -104,6 +108,10 @@ def predict_files(
     adapter = adapter_for(load_detector(detector, device)[0])
     adapter.check_eval_mode()
     scorer, results = HeadScorer(adapter, flow, rate), []
+    for video, outputs in zip(videos, films, strict=True):
+        predict_video(video, scorer, outputs, min_confidence)
+    if not files:
+        return
     for file, picture in zip(files, pictures, strict=True):
         image = read_image(file, adapter.image_mode)
         boxes = _boxes(adapter, scorer, image, min_confidence)

@@ -32,6 +32,7 @@ class Detections:
     input_boxes: Tensor | None = None  # the boxes in pixels of the network's input, where they differ from `boxes`
     input_size: Sequence[int] = (1, 1)  # its height and width, padding included. The maps cover it.
     picture: Callable[[], Tensor] | None = None  # gives (3, H, W) RGB in [0, 1], for a second network
+    pixels: np.ndarray | None = None  # the same picture as (H, W, C) bytes, where `picture` would have to convert it
     picture_boxes: Tensor | None = None  # the boxes in pixels of that picture, where they differ from `boxes`
 
     def __post_init__(self) -> None:
@@ -57,6 +58,17 @@ class Detections:
     def with_boxes(self, boxes: Tensor) -> "Detections":
         """The same detections, with `boxes` in another frame."""
         return replace(self, boxes=boxes, input_boxes=self.in_input, picture_boxes=self.in_picture)
+
+    def picture_rows(self, count: int) -> np.ndarray | None:
+        """(C, R, W) about so many rows of the picture, evenly spread."""
+        if self.pixels is not None:
+            return (
+                self.pixels[:: max(len(self.pixels) // count, 1)].transpose(2, 0, 1).astype(np.float32, order="C") / 255
+            )
+        if self.picture is None:
+            return None
+        picture = self.picture().detach()
+        return picture[:, :: max(picture.shape[1] // count, 1)].float().cpu().numpy()
 
     @property
     def in_input(self) -> Tensor:

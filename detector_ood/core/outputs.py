@@ -45,3 +45,4 @@ TOY_FIGURES = Kind("a table of the toy densities", (b'"moons": [', b'"rings": ['
 ABLATION = Kind("an ablation", (b'"AUROC": ', b'"Size, kB": '))
 GROUPS = Kind("a file of groups", (f"Groups of flagged boxes, by {MAKER}".encode(), b'"image_root": '))
 PAGE = Kind("a review page", (f'<meta name="generator" content="{MAKER} review">'.encode(),))
+TRACKS = Kind("a list of tracks", (b'{"track": ', b'"first_flagged_frame": '))

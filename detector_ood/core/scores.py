@@ -12,7 +12,8 @@ from torch import Tensor
 
 FIELDS = ("ood_log_likelihood", "ood_p_value", "is_ood")
 LOOKS_LIKE, VIEWS_FIELD = "ood_looks_like", "ood_views"
-ALL_FIELDS = (*FIELDS, LOOKS_LIKE, VIEWS_FIELD)
+TRACK_FIELD = "track_is_ood"
+ALL_FIELDS = (*FIELDS, LOOKS_LIKE, VIEWS_FIELD, TRACK_FIELD)
 
 
 def map_fields(function: Callable[..., Any], *fields: Mapping[str, Any]) -> dict[str, Any]:

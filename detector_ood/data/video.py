@@ -1,5 +1,6 @@
 """Frames of video files, by PyAV."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -25,12 +26,29 @@ def is_video(path: StrPath) -> bool:
     return Path(path).suffix.lower() in VIDEO_SUFFIXES
 
 
+def is_camera(path: StrPath) -> bool:
+    """A number that names no file, or a device such as `/dev/video0`."""
+    return Path(path).is_char_device() or (str(path).isdecimal() and not Path(path).exists())
+
+
+def _camera(av: Any, path: StrPath) -> Any:
+    if sys.platform == "linux":
+        return av.open(f"/dev/video{path}" if str(path).isdecimal() else str(path), format="v4l2")
+    if sys.platform == "darwin":
+        return av.open(str(path), format="avfoundation", options={"framerate": "30"})
+    raise OODError("A camera can be read on Linux and macOS. Here, record a video, or use `Tracks` in your own loop.")
+
+
 @contextmanager
 def opened_video(path: StrPath) -> Iterator[tuple[Any, Any]]:
     """The container and its first video stream."""
     av = require("av", extra="video")
     try:
-        with av.open(str(Path(path).absolute()), options={"format_whitelist": _CONTAINERS}) as container:
+        with (
+            _camera(av, path)
+            if is_camera(path)
+            else av.open(str(Path(path).absolute()), options={"format_whitelist": _CONTAINERS}) as container
+        ):
             if not container.streams.video:
                 raise OODError(f"{path} holds no video.")
             yield container, container.streams.video[0]

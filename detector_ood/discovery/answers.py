@@ -6,7 +6,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from pathlib import Path, PureWindowsPath
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 from urllib.parse import unquote
 
 import msgspec
@@ -17,6 +17,7 @@ from torch import Tensor
 from detector_ood.core.errors import OODError, listing
 from detector_ood.core.files import MIB, read_text
 from detector_ood.core.names import name_key
+from detector_ood.core.outputs import Kind
 from detector_ood.core.provenance import DetectorInfo
 from detector_ood.data.coco import coco_objects
 from detector_ood.data.images import is_image
@@ -27,6 +28,7 @@ from detector_ood.records.records import Records
 log = logging.getLogger(__name__)
 FORMAT = "detector-ood answers 1"
 FINE, UNKNOWN = "fine", "unknown"
+FINE_WORDS = (FINE, "familiar")
 _UNREVIEWED = re.compile(r"group \d+\b.*")
 _MAX_BYTES = 1024 * MIB
 
@@ -35,9 +37,9 @@ class Judged(msgspec.Struct):
     image: str
     image_id: str  # as text, since JavaScript would round it
     box: list[float]
-    label: int
+    label: Annotated[int, msgspec.Meta(ge=0, lt=100_000)]
     views: bytes  # float16, side by side
-    unknown: str | None = None  # its name, or None if it is fine
+    unknown: str | None  # its name, or None if it is fine
 
 
 class AnswersFile(msgspec.Struct):
@@ -58,8 +60,7 @@ def packed(views: Mapping[str, Tensor]) -> list[str]:
 
 
 def is_from_page(path: Path) -> bool:
-    with path.open("rb") as file:
-        return b"detector-ood answers" in file.read(200)
+    return Kind("answers", (b'"detector-ood answers ',)).recognises(path)
 
 
 def read_page_answers(path: Path) -> AnswersFile:
@@ -68,6 +69,8 @@ def read_page_answers(path: Path) -> AnswersFile:
         if content.format != FORMAT:
             raise ValueError(f"its format is {content.format!r}; upgrade detector-ood")
         width = 2 * sum(content.view_sizes.values())
+        if any(each.label >= len(content.detector.class_names) for each in content.boxes):
+            raise ValueError("a box has a label that the detector lacks")
         if any(len(each.views) != width or not each.image_id.isdecimal() for each in content.boxes):
             raise ValueError("a box is incomplete")
     except (ValueError, RecursionError) as error:
@@ -85,7 +88,7 @@ def read_coco_answers(path: Path, records: Records) -> Verdicts:
     known, verdicts = set(map(name_key, records.detector.class_names)), Verdicts(defaultdict(list), [])
     notes: Counter[str] = Counter()
     for name, row in _matches(path, records, notes):
-        if name_key(name) in (FINE, "familiar", name_key(records.detector.class_names[records.labels[row]])):
+        if name_key(name) in (*FINE_WORDS, name_key(records.detector.class_names[records.labels[row]])):
             verdicts.fine.append(row)
         elif name_key(name) in known:
             notes["are of another class that the detector knows"] += 1
@@ -103,9 +106,10 @@ def _matches(path: Path, records: Records, notes: Counter[str]) -> Iterator[tupl
     for written, _, objects in coco_objects(path)[1]:
         reviewed = [each for each in objects if not _UNREVIEWED.fullmatch(name_key(each.name))]
         notes.update(["still have their group's label"] * (len(objects) - len(reviewed)))
-        file = PureWindowsPath(unquote(written))
-        # Label Studio puts a hash before the name of an uploaded file.
-        found = namesakes.of(file, file.stem) or namesakes.of(file, re.sub(r"^[0-9a-f]{8}(-|__)", "", file.stem))
+        # Label Studio writes a URL, or puts a hash before the name of an uploaded file.
+        file = PureWindowsPath(unquote(written).rpartition("?d=")[2])
+        stems = PureWindowsPath(written).stem, file.stem, re.sub(r"^[0-9a-f]{8}(-|__)", "", file.stem)
+        found = next(filter(None, (namesakes.of(file, stem) for stem in stems)), [])
         found = [each for each in found if each.suffix == file.suffix] or found
         if len(found) > 1 and reviewed:
             raise OODError(f"{path}: {written!r} could be any of {listing(found)}. Keep the folders in its name.")

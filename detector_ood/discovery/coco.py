@@ -28,10 +28,7 @@ def write_groups(
         | dict(zip(("width", "height"), upright_size(file), strict=False))
         for image, file in files.items()
     ]
-    titles = (
-        f"group {number}" + f" ({group.name}?)" * (not group.name.startswith("group "))
-        for number, group in enumerate(groups, 1)
-    )
+    titles = (f"group {number}" + f" ({group.name}?)" * group.has_name for number, group in enumerate(groups, 1))
     categories = [
         {"id": number, "name": name, "supercategory": ""} for number, name in enumerate([*titles, UNKNOWN, FINE], 1)
     ]

@@ -8,7 +8,8 @@ from torch.nn.functional import normalize
 from detector_ood.records.matching import overlaps
 
 _WINDOW = 64  # earlier boxes that one is compared with
-_SAME_OBJECT, _SAME_PLACE = 0.95, 0.6  # a cosine; an IoU within one image
+_SAME_OBJECT, _SIMILAR = 0.95, 0.7  # cosines
+_SAME_PLACE, _NEAR_FRAMES = 0.6, 3  # an IoU; images
 MAX_LINKED = 2000
 _NEIGHBOURS = 10
 
@@ -18,8 +19,10 @@ def repeats(vectors: Tensor, boxes: np.ndarray, image: np.ndarray) -> np.ndarray
     first = np.arange(len(vectors))
     for start in range(0, len(vectors), _WINDOW):
         own, near = slice(start, start + _WINDOW), slice(max(start - _WINDOW, 0), start + _WINDOW)
-        alike = (vectors[own] @ vectors[near].T > _SAME_OBJECT).numpy()
-        same = np.where(image[own, None] == image[near], overlaps(boxes[own], boxes[near]) > _SAME_PLACE, alike)
+        cosines, in_place = (vectors[own] @ vectors[near].T).numpy(), overlaps(boxes[own], boxes[near]) > _SAME_PLACE
+        apart = abs(image[own, None] - image[near])
+        moved_little = in_place & (apart <= _NEAR_FRAMES) & (cosines > _SIMILAR)
+        same = np.where(apart == 0, in_place, moved_little | (cosines > _SAME_OBJECT))
         first[own] = np.where(same.any(1), np.minimum(near.start + same.argmax(1), first[own]), first[own])
     while (first != first[first]).any():
         first = first[first]

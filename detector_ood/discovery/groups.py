@@ -26,12 +26,18 @@ class Group:
     name: str  # what it looks like, or else "group 3"
     called: str  # the detector's commonest label for it
     is_mixed: bool = False  # the boxes that are like no others
+    is_taught: bool = False  # the head already knows it by this name
+
+    @property
+    def has_name(self) -> bool:
+        return not (self.is_mixed or self.name.startswith("group "))
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def __repr__(self) -> str:
-        return f"{self.name}, {len(self):,} box{'es' * (len(self) != 1)}, mostly called {self.called}"
+        name = f"{self.name} (already taught)" if self.is_taught else self.name
+        return f"{name}, {len(self):,} box{'es' * (len(self) != 1)}, mostly called {self.called}"
 
 
 class Looks(NamedTuple):
@@ -40,6 +46,10 @@ class Looks(NamedTuple):
     vectors: Tensor
     beliefs: Tensor | None = None  # (N, V) in each of `words`
     words: list[str] | None = None
+
+
+def mostly_called(records: Records, rows: np.ndarray) -> str:
+    return records.detector.class_names[np.bincount(records.labels[rows]).argmax()]
 
 
 def group_boxes(records: Records, flagged: np.ndarray, look: Callable[[np.ndarray], Looks | None]) -> list[Group]:
@@ -77,7 +87,8 @@ def group_boxes(records: Records, flagged: np.ndarray, look: Callable[[np.ndarra
 
     company = flagged_around(vectors[core], projection(features(sample)), torch.from_numpy(flagged[sample]))
     notability = np.bincount(group_of[core], confidences[core] * company)
-    ranked = [each for each in (-notability).argsort(kind="stable") if (group_of == each).sum() >= _SMALLEST]
+    is_large = (np.bincount(group_of) >= _SMALLEST) | (np.bincount(group_of[object_of]) >= 2 * _SMALLEST)
+    ranked = [each for each in (-notability).argsort(kind="stable") if is_large[each]]
     members = [group_of == each for each in ranked[:_MAX_GROUPS]]
     members.append(~np.isin(group_of, ranked[:_MAX_GROUPS]))
 
@@ -89,7 +100,7 @@ def group_boxes(records: Records, flagged: np.ndarray, look: Callable[[np.ndarra
                 name = looks.words[int(looks.beliefs[own[core]].mean(0).argmax())]
             typical = (vectors[own] @ vectors[own].mean(0)).numpy() * confidences[own]
             boxes = np.sort(rows[own[object_of]])
-            called = records.detector.class_names[np.bincount(records.labels[boxes]).argmax()]
+            called = mostly_called(records, boxes)
             groups.append(
                 Group(boxes, rows[shown[own][(-typical).argsort()]], "others" if is_mixed else name, called, is_mixed)
             )

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from detector_ood.core.boxes import Boxes, even_sample
 from detector_ood.core.errors import OODError, listing
+from detector_ood.core.names import name_key
 from detector_ood.fitting.teach import metric, taught_score
 from detector_ood.score.checkpoint import Checkpoint
 from detector_ood.score.lesson import SAME
@@ -24,6 +25,11 @@ class Answer(NamedTuple):
     places: Sequence[str]  # where each is, for messages
 
 
+def _key(name: str) -> str:
+    """A guess that was confirmed may have kept its question mark."""
+    return name_key(name.rstrip("?"))
+
+
 def taught(checkpoint: Checkpoint, answers: Sequence[Answer]) -> Checkpoint:
     info, score, _, _, memory, earlier = checkpoint
     if memory is None:
@@ -34,12 +40,15 @@ def taught(checkpoint: Checkpoint, answers: Sequence[Answer]) -> Checkpoint:
     if not (answers := [each for each in answers if len(each.boxes)]):
         raise OODError("There is nothing to teach: no box is marked as unknown or as fine.")
     sizes = {name: info.view_sizes[name] for name in score.teachable_views(info.view_sizes)}
-    names = list(dict.fromkeys([*info.taught_names, *(each.name for each in answers if each.name is not None)]))
+    spellings: dict[str, str] = {}
+    for name in (*info.taught_names, *(each.name for each in answers if each.name is not None)):
+        spellings.setdefault(_key(name), name.rstrip("?") or name)
+    names, keys = list(spellings.values()), list(spellings)
     parts = [
         Examples(
             score.known(boxes.labels),
             side_by_side(boxes.views, list(sizes)).clamp(-6e4, 6e4).half(),
-            torch.full((len(boxes),), FAMILIAR if name is None else names.index(name)),
+            torch.full((len(boxes),), FAMILIAR if name is None else keys.index(_key(name))),
             boxes.images,
         )
         for boxes, name, _ in answers
@@ -60,12 +69,12 @@ def taught(checkpoint: Checkpoint, answers: Sequence[Answer]) -> Checkpoint:
     pairs = pairs[pairs[:, 0] < pairs[:, 1]]
     if clashes := pairs[new.names[pairs[:, 0]] != new.names[pairs[:, 1]]].tolist():
         told = listing((f"{places[first]} is {verdict(first)} and {verdict(second)}" for first, second in clashes), 3)
-        raise OODError(f"{len(clashes):,} answers contradict others: {told}. Keep one answer for each box.")
+        raise OODError(f"Answers contradict each other ({len(clashes):,}): {told}. Keep one answer for each box.")
     if earlier:
         repeated = same(new, earlier)
         if changed := repeated[new.names[repeated[:, 0]] != earlier.names[repeated[:, 1]], 0].unique().tolist():
             told = listing((f"{places[row]} is now {verdict(row)}" for row in changed), 3)
-            log.warning("%d answers contradict earlier teaching, and replace it: %s", len(changed), told)
+            log.warning("Answers contradict earlier teaching (%d), and replace it: %s", len(changed), told)
         earlier = earlier[~torch.isin(torch.arange(len(earlier)), repeated[:, 1])]
     new = new[~torch.isin(torch.arange(len(new)), pairs[:, 1])]
     examples = earlier + new if earlier else new

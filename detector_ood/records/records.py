@@ -39,6 +39,7 @@ class Records:
     twin_views: dict[str, Tensor] = field(default_factory=dict)
     scenes: np.ndarray | None = None  # one an image: its features averaged over all of it
     unknown_objects: np.ndarray | None = None  # one an image: its labelled objects of classes that the detector lacks
+    conditions: np.ndarray | None = None  # one an image: its size, brightness, sharpness and colour
 
     @staticmethod
     def load(path: StrPath, views: Collection[str] | None = None) -> "Records":

@@ -3,8 +3,9 @@
 import json  # unlike msgspec, it keeps file names that are not UTF-8
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import xxhash
@@ -19,13 +20,18 @@ from detector_ood.core.spill import Spilt
 class Shard(Protocol):
     @property
     def image_paths(self) -> list[str]: ...
+    def __contains__(self, name: object) -> bool: ...
     def array(self, name: str) -> np.ndarray: ...
     def shape(self, name: str) -> Sequence[int]: ...
 
 
-class SpiltShard(NamedTuple):
+@dataclass(frozen=True)
+class SpiltShard:
     arrays: Mapping[str, Spilt]
     image_paths: list[str]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.arrays
 
     def array(self, name: str) -> np.ndarray:
         return self.arrays[name].read()
@@ -52,6 +58,9 @@ class _FileShard:
     def __init__(self, file: Any, place: str) -> None:
         self._file, self._place, self._notes = file, place, file.metadata()
         self._checksums = json.loads(self._notes.get("checksums", "null"))  # format 1 has none
+
+    def __contains__(self, name: object) -> bool:
+        return name in (self._checksums or self._file.keys())
 
     def _checked(self, name: str, array: np.ndarray) -> np.ndarray:
         if self._checksums and self._checksums[name] != _checksum(array, self._place):

@@ -22,8 +22,8 @@ from detector_ood.records.shards import Shard, SpiltShard, opened_shard, write_s
 FORMAT_VERSION = 2
 MANIFEST = "records.json"
 COLUMNS = ("boxes", "scores", "labels", "outcome", "truth", "image", "object", "twin")
-IMAGE_COLUMNS = ("image_ids", "scenes", "unknown_objects")
-_SINCE_FORMAT_2 = ("object", "twin", "scenes", "unknown_objects", "support")
+IMAGE_COLUMNS = ("image_ids", "scenes", "unknown_objects", "conditions")
+_SINCE_FORMAT_2 = ("object", "twin", "scenes", "unknown_objects", "conditions", "support")
 
 
 class Manifest(msgspec.Struct, frozen=True):
@@ -94,7 +94,7 @@ class Store(ABC):
                         arrays[key] = np.empty((total, *values.shape[1:]), values.dtype)
                     arrays[key][filled : filled + len(rows)] = values
                 for key in IMAGE_COLUMNS:
-                    if key not in absent:
+                    if key not in absent and key in shard:
                         others[key].append(shard.array(key))
                 paths += shard.image_paths
             read, filled = read + count, filled + len(rows)
@@ -145,8 +145,9 @@ class RecordStore(Store):
             manifest = msgspec.structs.replace(manifest, views=views, altered_images=0)
         settings = ("truth_names", "views", "encoder", "min_confidence", "data_digest", "shard_count", "altered_images")
         if changed := [name for name in settings if getattr(earlier, name) != getattr(manifest, name)]:
+            what = "images or labels" if "data_digest" in changed else f"settings ({listing(changed)})"
             raise OODError(
-                f"{folder} holds records of other data or settings ({listing(changed)}). Choose another folder."
+                f"{folder} holds records of other data or settings: the {what} differ. Choose another folder."
             )
         return store
 

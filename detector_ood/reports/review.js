@@ -8,12 +8,13 @@ const dialog = document.querySelector("dialog");
 // Answers are kept by photo and box, so a page that is made anew from the same photos still has them.
 const storeKey = `detector-ood ${data.store}`;
 const keyOf = box => `${data.photos[box.photo].id} ${box.box} ${box.label}`;
-let answers = {}, isStored = true; // a name, or null for "fine"
+// `answers` has a name, or null for "fine". `singles` are the boxes that were answered apart from their group.
+let answers = {}, singles = {}, names = {}, isStored = true;
 function restore() {
-  try { answers = JSON.parse(localStorage.getItem(storeKey)) ?? answers; } catch { isStored = false; }
+  try { ({ answers, singles, names } = JSON.parse(localStorage.getItem(storeKey)) ?? { answers, singles, names }); } catch { isStored = false; }
 }
 function store() {
-  try { localStorage.setItem(storeKey, JSON.stringify(answers)); } catch { isStored = false; }
+  try { localStorage.setItem(storeKey, JSON.stringify({ answers, singles, names })); } catch { isStored = false; }
 }
 const answerOf = row => answers[keyOf(data.boxes[row])];
 const verdictOf = answer => answer === undefined ? "" : answer === null ? "fine" : "unknown";
@@ -24,35 +25,39 @@ function element(tag, properties, ...children) {
   return made;
 }
 
-function markButtons(group, rows, labels, properties = {}) {
+function markButtons(group, row, labels, properties = {}) {
   return Object.entries(labels).map(([verdict, text]) =>
-    element("button", { ...properties, onclick: () => mark(group, rows, verdict) }, text));
+    element("button", { ...properties, onclick: () => mark(group, row, verdict) }, text));
 }
 
-function mark(group, rows, verdict) {
-  for (const row of rows) {
-    const key = keyOf(data.boxes[row]);
-    if (verdict === "none") delete answers[key];
-    else answers[key] = verdict === "fine" ? null : nameOf(group);
+const groupKey = group => keyOf(data.boxes[group.rows[0]]);
+const withGroup = group => group.rows.filter(row => !singles[keyOf(data.boxes[row])]);
+
+// One box, or without `row` the group. A group's answer spares the boxes that have their own; "none" clears those too.
+function mark(group, row, verdict, name = group.input.value) {
+  for (const each of row !== undefined ? [row] : verdict === "none" ? group.rows : withGroup(group)) {
+    const key = keyOf(data.boxes[each]);
+    delete answers[key];
+    delete singles[key];
+    if (verdict !== "none") answers[key] = verdict === "fine" ? null : name.trim() || "unknown";
+    if (verdict !== "none" && row !== undefined) singles[key] = true;
   }
   store();
   paint([group]);
 }
 
-const nameOf = group => group.input.value.trim() || "unknown";
-
-// Boxes that were given the group's earlier name follow it. To name one box apart, use `n` on that box.
 function rename(group) {
-  mark(group, group.rows.filter(row => answerOf(row) === group.lastName), "unknown");
-  group.lastName = nameOf(group);
+  names[groupKey(group)] = group.input.value;
+  for (const key of group.rows.map(row => keyOf(data.boxes[row]))) {
+    if (answers[key] && !singles[key]) answers[key] = group.input.value.trim() || "unknown";
+  }
+  store();
+  paint([group]);
 }
 
 function nameOne(group, row) {
-  const name = prompt("What is it?", answerOf(row) ?? nameOf(group));
-  if (name === null) return;
-  answers[keyOf(data.boxes[row])] = name.trim() || "unknown";
-  store();
-  paint([group]);
+  const name = prompt("What is it?", answerOf(row) ?? group.input.value);
+  if (name !== null) mark(group, row, "unknown", name);
 }
 
 function paint(groups) {
@@ -76,7 +81,7 @@ function addTiles(group, count) {
   const from = group.tiles.children.length;
   group.tiles.append(...group.rows.slice(from, from + count).map(row => element("figure", { tabIndex: -1, row },
     element("img", { src: `data:image/jpeg;base64,${blob("crop", row)}`, loading: "lazy", alt: "A flagged box", onclick: () => showPhoto(row) }),
-    element("div", { className: "marks" }, ...markButtons(group, [row], { unknown: "unknown", fine: "fine", none: "×" }, { tabIndex: -1 })),
+    element("div", { className: "marks" }, ...markButtons(group, row, { unknown: "unknown", fine: "fine", none: "×" }, { tabIndex: -1 })),
     element("figcaption", {}))));
   const left = group.rows.length - group.tiles.children.length;
   Object.assign(group.more, { hidden: !left, textContent: `Show more (${left} left)` });
@@ -94,21 +99,20 @@ function showPhoto(row) {
 function save() {
   const boxes = data.boxes.flatMap(({ photo, box, label }, row) => answerOf(row) === undefined ? [] :
     [{ image: data.photos[photo].path, image_id: data.photos[photo].id, box, label, unknown: answerOf(row), views: blob("views", row) }]);
+  if (!boxes.length) return alert("No box has an answer yet.");
   const href = URL.createObjectURL(new Blob([JSON.stringify({ ...data.header, boxes })], { type: "application/json" }));
   element("a", { href, download: "answers.json" }).click();
 }
 
 function build(group, index, first) {
   group.rows = Array.from({ length: group.count }, (_, offset) => first + offset);
-  const given = group.rows.map(answerOf).filter(answer => answer && answer !== "unknown");
-  const value = given.sort()[given.length >> 1] ?? group.name;
+  const value = names[groupKey(group)] ?? group.name;
   group.input = element("input", { value, placeholder: "Its name", ariaLabel: "Its name", oninput: () => rename(group) });
-  group.lastName = nameOf(group);
   group.tiles = element("div", { className: "tiles" });
   group.more = element("button", { onclick: () => { addTiles(group, MORE); paint([group]); } });
   const part = group.count < group.objects ? ` (${group.count} of ${group.objects} objects are here)` : "";
   const bar = element("div", { className: "bar" }, element("h2", {}, `${index + 1}. ${group.title}${part}`), group.input,
-    ...markButtons(group, group.rows, { unknown: "All unknown", fine: "All fine", none: "No answer" }));
+    ...markButtons(group, undefined, { unknown: `All ${group.count} unknown`, fine: `All ${group.count} fine`, none: "No answer" }));
   group.section = element("section", { tabIndex: 0, group }, bar, group.tiles, group.more);
   addTiles(group, FIRST);
   return group.section;
@@ -116,17 +120,21 @@ function build(group, index, first) {
 
 function onKey(event) {
   if (event.ctrlKey || event.metaKey || event.altKey || dialog.open) return;
-  const group = event.target.closest("section")?.group ?? data.groups[0], tile = event.target.closest("figure");
-  if (!group) return;
+  const group = event.target.closest("section")?.group, tile = event.target.closest("figure");
+  if (!group) { // a key answers only for what is visibly in focus
+    if (event.key === "s") save();
+    else if (["j", "k"].includes(event.key)) lastFocused?.focus();
+    return;
+  }
   if (event.target.tagName === "INPUT") {
-    if (event.key === "Enter" && !event.isComposing) mark(group, group.rows.filter(row => answerOf(row) === undefined), "unknown");
+    if (event.key === "Enter" && !event.isComposing) mark(group, undefined, "unknown");
     if (["Enter", "Escape"].includes(event.key) && !event.isComposing) group.section.focus();
     return;
   }
   const goTo = step => data.groups[data.groups.indexOf(group) + step]?.section.focus();
-  const rows = tile ? [tile.row] : group.rows;
+  const answer = verdict => { (tile ?? group.section).scrollIntoView({ block: "nearest" }); mark(group, tile?.row, verdict); };
   const action = {
-    j: () => goTo(event.target.closest("section") ? 1 : 0),
+    j: () => goTo(1),
     k: () => goTo(-1),
     ArrowRight() {
       if (tile && !tile.nextSibling) group.more.click();
@@ -134,9 +142,9 @@ function onKey(event) {
     },
     ArrowLeft: () => (tile?.previousSibling ?? group.section).focus(),
     Escape: () => group.section.focus(),
-    u: () => mark(group, rows, "unknown"),
-    f: () => mark(group, rows, "fine"),
-    x: () => mark(group, rows, "none"),
+    u: () => answer("unknown"),
+    f: () => answer("fine"),
+    x: () => answer("none"),
     n: () => tile ? nameOne(group, tile.row) : (group.input.focus(), group.input.select()),
     Enter: tile && (() => showPhoto(tile.row)),
     s: save,
@@ -145,7 +153,8 @@ function onKey(event) {
 }
 
 restore();
-let first = 0;
+let first = 0, lastFocused;
+document.addEventListener("focusin", event => { lastFocused = event.target.closest("section") ?? lastFocused; });
 document.querySelector("main").append(...data.groups.map((group, index) => build(group, index, (first += group.count) - group.count)));
 paint(data.groups);
 data.groups[0]?.section.focus({ preventScroll: true });

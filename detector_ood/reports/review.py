@@ -55,6 +55,10 @@ def review_page(
     with ThreadPoolExecutor() as pool:
         photos = list(pool.map(pictures, range(len(images))))
     if lost := sum(not photo for photo, _, _ in photos):
+        if lost == len(photos):
+            raise OODError(
+                f"The photos are no longer where the records say ({records.image_paths[images[0]]}). Give their folder and the detector."
+            )
         log.warning("%d of %d photos are not where the records say, so the page cannot show them", lost, len(photos))
     crops = {row: crop for _, _, own in photos for row, crop in own.items()}
     content = {
@@ -68,7 +72,7 @@ def review_page(
                 "title": printable(group),
                 "objects": len(group.objects),
                 "count": len(own),
-                "name": "" if group.is_mixed or group.name.startswith("group ") else group.name,
+                "name": group.name if group.has_name else "",
             }
             for group, own in zip(groups, shown, strict=True)
         ],

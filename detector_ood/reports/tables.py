@@ -160,8 +160,8 @@ def head_tables(info: HeadInfo, score: Score, taught: Mapping[str | None, int]) 
     if needs_encoder(info.view_sizes):
         facts["Encoder"] = f"{info.recipe.encoder.name} at {info.recipe.encoder.revision or 'a local folder'}"
     if taught:
-        facts["Taught"] = ", ".join(
-            f"{'as fine' if name is None else repr(name)} ({count:,} boxes)" for name, count in taught.items()
+        facts["Taught (boxes)"] = ", ".join(
+            f"{'as fine' if name is None else repr(name)} ({count:,})" for name, count in taught.items()
         )
     groups, covered = calibration.groups.tolist(), score.is_covered.tolist()
     classes = [

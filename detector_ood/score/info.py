@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
+from detector_ood.core.conditions import Usual
 from detector_ood.core.defaults import MIN_CONFIDENCE
 from detector_ood.core.provenance import DetectorInfo
 from detector_ood.core.recipe import Recipe
@@ -21,6 +22,7 @@ class HeadInfo(Struct, frozen=True):
     min_confidence: float = MIN_CONFIDENCE  # weaker boxes were not fitted on, and are not judged
     vocabulary: list[str] = []  # what a box can be said to look like
     taught_names: list[str] = []  # of the unknown examples
+    conditions: dict[str, Usual] = {}  # of the images that it was fitted or calibrated on
     format_version: int = FORMAT_VERSION
 
     def classes_outside(self, covered: Sequence[bool]) -> list[str]:

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from PIL import Image, ImageOps
 from torchvision.transforms.functional import to_tensor
 
-from detector_ood import OODError, Records, extract, wrap_with_ood
+from detector_ood import OODError, Records, Tracks, extract, wrap_with_ood
 from detector_ood.capture.adapter import adapter_for
 from detector_ood.core.fingerprint import difference, fingerprint
 from detector_ood.core.scores import FIELDS
@@ -264,3 +264,18 @@ def test_fields_follow_rows_that_are_dropped_or_refined(result):
     assert [row["is_ood"] for row in dropped.summary()] == result.is_ood[1:].tolist()
     refined.update(boxes=result.boxes.data * torch.tensor([1.001] * 4 + [0.9, 1]))
     assert torch.equal(refined.ood_p_value, result.ood_p_value)
+
+
+def test_tracking_gives_each_tracks_verdict_and_starts_afresh_with_the_tracker(model):
+    views = detect(model, IMAGES)[1]
+    head = head_like(views | {"logits": views["logits"] + 50})
+    wrapped, own = wrap_with_ood(model, head, 0.4), Tracks(head, 0.4)
+    for _ in range(6):
+        [result] = wrapped.track(IMAGES[0], persist=True, verbose=False)
+        assert torch.equal(result.track_is_ood, own.update(result.boxes.id, result.ood_p_value))
+    assert [row["track_is_ood"] for row in result[1:].summary()] == result.track_is_ood[1:].tolist()
+    assert result.track_is_ood.any()
+    wrapped.predictor.trackers[0].reset(), own.reset()
+    [result] = wrapped.track(IMAGES[1], persist=True, verbose=False)
+    assert torch.equal(result.track_is_ood, own.update(result.boxes.id, result.ood_p_value))
+    assert wrapped.monitor.figures["frames"] == 7

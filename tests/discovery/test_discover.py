@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import shutil
 from dataclasses import replace
 
@@ -36,7 +37,7 @@ def test_the_number_of_groups_is_found_and_the_new_things_come_before_false_alar
     kind = np.concatenate([np.zeros(2000, int), np.arange(1, kinds + 1).repeat(30)])
     features = 1.2 * torch.randn(kinds + 1, 200)[kind] + torch.randn(len(kind), 200)
     records = Records.load(field / "out/records")[np.zeros(len(kind), int)]
-    records = replace(records, views={"backbone": features}, image=np.arange(len(kind)))
+    records = replace(records, views={"backbone": features}, image=9 * np.arange(len(kind)))
     groups = group_boxes(records, (kind > 0) | (np.arange(len(kind)) % 20 == 0), lambda rows: None)
     assert sorted(kind[group.rows].tolist() for group in groups[:kinds]) == [
         [each] * 30 for each in range(1, kinds + 1)
@@ -96,13 +97,15 @@ def test_coco_goes_out_and_comes_back_as_answers(field, tmp_path, caplog, capsys
     for each, category in zip(content["annotations"], (99, 99, fine), strict=False):
         each["category_id"] = category
     for image in content["images"]:
-        image["file_name"] = "images\\0a1b2c3d-" + image["file_name"]  # as Label Studio on Windows writes it
+        image["file_name"] = ("images\\0a1b2c3d-", "/data/local-files/?d=")[image["id"] % 2] + image[
+            "file_name"
+        ]  # Label Studio's
     (answers := tmp_path / "result.json").write_text(json.dumps(content))
     arguments = "teach", field / "flow.safetensors", answers, "-o", tmp_path / "taught.safetensors"
     assert "--records" in run(*arguments)
     assert not run(*arguments, "--records", field / "out/records")
     assert "still have their group's label" in caplog.text
-    assert "'newt' (2 boxes), as fine (1 boxes)" in capsys.readouterr().out
+    assert "'newt' (2), as fine (1)" in capsys.readouterr().out
     judged = groups.records[rows[:3]]
     assert OODHead.load(arguments[-1])(judged.views, judged.labels).is_ood.tolist() == [True, True, False]
 
@@ -129,8 +132,11 @@ def test_a_person_answers_by_mouse_and_keyboard_and_the_head_learns_it(field, br
     for key in ("ArrowRight", "f", "Enter"):  # but its first box is fine
         page.keyboard.press(key)
     assert page.locator("dialog img").evaluate("image => image.decode().then(() => image.naturalWidth)") == 96
-    page.keyboard.press("Escape")
-    second.get_by_role("button", name="All fine").click()
+    for key in ("Escape", "Escape", "u"):  # the group's answer spares that box
+        page.keyboard.press(key)
+    page.locator("h1").click()
+    page.keyboard.press("f")  # with nothing in focus, nothing is answered
+    second.get_by_role("button", name=re.compile(r"All \d+ fine")).click()
     second.locator("figure").first.hover()
     second.locator("figure").first.get_by_role("button", name="unknown").click()
     status = page.locator("#status").text_content()
@@ -152,3 +158,12 @@ def test_a_person_answers_by_mouse_and_keyboard_and_the_head_learns_it(field, br
     answers.write_text(answers.read_text()[:-99])
     with pytest.raises(OODError, match="not a whole file of answers"):
         taught.teach(answers=answers)
+
+
+def test_a_second_round_sets_apart_what_was_taught(field):
+    groups = found(field)
+    taught = OODHead.load(field / "flow.safetensors").teach({"Newt": groups.records[groups[0].rows]})
+    taught = taught.teach({"newt?": groups.records[groups[1].rows]})
+    last = discover(groups.records, taught, second_network="none")[-1]
+    assert repr(last).startswith("Newt (already taught)")
+    assert {*groups[0].rows, *groups[1].rows} <= {*last.rows}

@@ -82,7 +82,7 @@ def test_teaching_again_adds_and_survives_saving_and_export(head, tmp_path):
 
 def test_contradictions_are_named_and_a_later_answer_wins(head, caplog):
     boxes = kind(1, 4, 1)
-    with pytest.raises(OODError, match=r"4 answers contradict.*row 0 is 'newt' and fine"):
+    with pytest.raises(OODError, match=r"contradict each other \(4\).*row 0 is 'newt' and fine"):
         head.teach({"newt": boxes}, boxes)
     corrected = head.teach({"newt": boxes}).teach(familiar=boxes)
     assert "row 0 is now fine" in caplog.text

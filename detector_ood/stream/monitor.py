@@ -1,0 +1,142 @@
+"""Whether a stream still resembles the images that a head was fitted on."""
+
+import logging
+import math
+import threading
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from detector_ood.core.conditions import NAMES, Usual, conditions_of
+from detector_ood.core.defaults import DEFAULT_RATE
+from detector_ood.core.detections import Detections
+from detector_ood.core.scores import Scores
+
+log = logging.getLogger(__name__)
+
+_EVERY_NTH_FRAME, _WINDOW = 4, 10  # so a change has filled the window after 40 frames
+_LEAST_DEVIATION = dict(zip(NAMES[2:], (0.15, 0.03, 0.06, 0.05, 0.05), strict=True))  # for a fit from one still camera
+_SLACK, _BEYOND = 1.0, 0.75  # in deviations: for a stream of ever new scenes, and past the fit's range for a still one
+_OTHER_SCENE = 2.0
+_SIZE_SLACK = math.log(1.2)
+_CONFIDENT, _MIN_OBJECTS, _MOST_FLAGGED = 0.5, 20, 0.5
+_CALIBRATE = "If it is here to stay, calibrate the head on these images."
+_KINDS = {
+    "input size": "Run the detector at the size that it was fitted at, or calibrate the head at this one.",
+    "colour": f"Check that red and blue are not swapped (OpenCV gives BGR), and the white balance. {_CALIBRATE}",
+    "sharpness": f"Check the focus, the lens and the resolution. {_CALIBRATE}",
+    "brightness": f"Check the light and the exposure. {_CALIBRATE}",
+    "share flagged": "Look at the boxes with `discover`. If they are familiar, calibrate the head on these images.",
+}
+_KIND_OF = {"brightness": "brightness", "sharpness": "sharpness"} | dict.fromkeys(NAMES[4:], "colour")
+
+
+class Monitor:
+    """Watches the last 40 frames. A still camera shows one scene, so it may lie anywhere that a fitted image did."""
+
+    def __init__(self, head: Any) -> None:
+        self._head, self._lock = head, threading.Lock()
+        self.reset()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Monitor, (self._head,)
+
+    def reset(self) -> None:
+        """Start afresh, and log the next drift again."""
+        with self._lock:
+            self._window: deque[np.ndarray] = deque(maxlen=_WINDOW)
+            self._frames, self._has_logged = 0, False
+
+    def observe(self, batch: Sequence[Detections], scores: Sequence[Scores]) -> None:
+        with self._lock:
+            first, self._frames = self._frames, self._frames + len(batch)
+        for frame, (found, own) in enumerate(zip(batch, scores, strict=True), first):
+            if frame % _EVERY_NTH_FRAME == 0:
+                p_values = own.p_value[found.scores >= _CONFIDENT].cpu().numpy()
+                self.add(np.append(conditions_of(found), [len(p_values), np.count_nonzero(p_values <= DEFAULT_RATE)]))
+
+    def add(self, sample: np.ndarray) -> None:
+        """One frame's conditions, its confident boxes, and how many of those are flagged."""
+        with self._lock:
+            self._window.append(sample)
+            is_due = not self._has_logged and self._frames // _EVERY_NTH_FRAME % 2 == 0
+        if is_due and self.drifted:
+            with self._lock:
+                is_first, self._has_logged = not self._has_logged, True
+            if is_first:
+                log.warning("%s", self)
+
+    @property
+    def drifted(self) -> bool:
+        return bool(self.moved)
+
+    @property
+    def moved(self) -> list[str]:
+        """Of input size, colour, sharpness, brightness and share flagged."""
+        figures = self.figures
+        return [kind for kind in _KINDS if abs(figures[kind.replace(" ", "_") + "_drift"]) > 1]
+
+    @property
+    def figures(self) -> dict[str, float]:
+        """Plain numbers. Each `..._drift` is a share of what is allowed: 0 is as fitted, beyond 1 or -1 is drift."""
+        with self._lock:
+            window, frames = np.array(self._window).reshape(-1, len(NAMES) + 2), self._frames
+        usual: dict[str, Usual] = self._head.info.conditions
+        columns, (boxes, flagged) = dict(zip(NAMES, window.T, strict=False)), window[:, -2:].T
+        share = float(flagged.sum() / max(boxes.sum(), 1))
+        drifts = dict.fromkeys(_KINDS, 0.0)
+        if len(window) == _WINDOW:
+            deviations = {
+                name: max(usual[name].deviation, least) for name, least in _LEAST_DEVIATION.items() if name in usual
+            }
+            standard = {name: (columns[name] - usual[name].mean) / each for name, each in deviations.items()}
+            scenes = _scene_count(np.array(list(standard.values())).reshape(-1, _WINDOW).T)
+            for name, values in standard.items():
+                if len(values := np.sort(values[np.isfinite(values)])) > _WINDOW / 2:
+                    middle = float(values[2:-2].mean())
+                    extreme = abs((usual[name].highest if middle > 0 else usual[name].lowest) - usual[name].mean)
+                    allowed = _SLACK + (max(extreme / deviations[name], 2) + _BEYOND - _SLACK) / math.sqrt(scenes)
+                    drifts[_KIND_OF[name]] = max(drifts[_KIND_OF[name]], middle / allowed, key=abs)
+            if "long_side" in usual:  # another aspect moves one side only
+                sides = [_beyond(float(np.median(columns[name])), usual[name]) / _SIZE_SLACK for name in NAMES[:2]]
+                drifts["input size"] = min(sides, key=abs) if sides[0] * sides[1] > 0 else 0.0
+            drifts["share flagged"] = share / _MOST_FLAGGED if boxes.mean() * scenes >= _MIN_OBJECTS else 0.0
+        named = {kind.replace(" ", "_") + "_drift": value for kind, value in drifts.items()}
+        return {"frames": frames, "share_flagged": share, **named}
+
+    def __repr__(self) -> str:
+        figures, moved = self.figures, self.moved
+        if not moved:
+            blind = "" if self._head.info.conditions else " Calibrate this head, and the pictures are watched too."
+            return (
+                "No drift in {frames:,} frames; {share_flagged:.0%} of recent boxes are flagged.".format(**figures)
+                + blind
+            )
+        lines = []
+        for kind in moved:
+            way = (
+                "changed"
+                if kind == "colour"
+                else "risen"
+                if figures[kind.replace(" ", "_") + "_drift"] > 0
+                else "fallen"
+            )
+            lines.append(f"- The {kind} has {way}. {_KINDS[kind]}")
+        return "\n".join(["The stream no longer resembles the fit, so the false-alarm rate may not hold.", *lines])
+
+
+def _beyond(value: float, usual: Usual) -> float:
+    """How far a side lies outside the bulk of the fit's. A few panoramas among those do not widen it."""
+    low, high = (
+        max(usual.lowest, usual.mean - 2 * usual.deviation),
+        min(usual.highest, usual.mean + 2 * usual.deviation),
+    )
+    return value - min(max(value, low), high)
+
+
+def _scene_count(standard: np.ndarray) -> int:
+    """How many of the (frames, conditions) are unlike all that came before."""
+    distances = np.sqrt(np.square(np.nan_to_num(standard[:, None] - standard)).sum(2))
+    return len(standard) - int(np.tril(distances < _OTHER_SCENE, -1).any(1).sum())
