@@ -3,9 +3,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 MMDET := .venv-mmdet
 STACK := import mmcv.ops, numpy, torch, torchvision; print(*(each.__version__ for each in (numpy, torch, torchvision)))
-OTHER_FRAMEWORKS := $(addprefix --ignore tests/adapters/test_,transformers.py ultralytics.py yolov5.py yolov7.py neighbours.py)
+OTHER_FRAMEWORKS := $(addprefix --ignore tests/adapters/test_,transformers.py ultralytics.py yolov5.py yolov7.py neighbours.py) \
+	--ignore tests/export/test_whole.py
 
-.PHONY: demo test lint yolov7 mmdet test-mmdet
+.PHONY: demo test lint yolov7 mmdet test-mmdet example
 
 # IMAGES=photo.jpg or IMAGES=folder/ runs it on your own.
 demo: .venv/demo.installed
@@ -26,6 +27,7 @@ lint: .venv/dev.installed
 
 yolov7: .venv/yolov7.installed
 mmdet: $(MMDET)/installed
+example: .venv-cpp/bin/flag_boxes
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -50,3 +52,11 @@ $(MMDET)/installed: pyproject.toml | $(MMDET)/bin/python
 	$(MMDET)/bin/python -m pip install --quiet -e ".[test]"
 	$(MMDET)/bin/python -c '$(STACK)' | diff $(MMDET)/stack -
 	touch $@
+
+.venv-cpp/include:
+	micromamba create --quiet --yes --prefix ./.venv-cpp --channel conda-forge 'onnxruntime-cpp=*=*cpu*'
+
+.venv-cpp/bin/flag_boxes: examples/flag_boxes.cpp | .venv-cpp/include
+	mkdir -p $(@D)
+	$(CXX) -std=c++20 -O2 -Wall $< -o $@ -isystem .venv-cpp/include/onnxruntime/core/session -isystem .venv-cpp/include/onnxruntime \
+		-L .venv-cpp/lib -lonnxruntime -Wl,-rpath,'$$ORIGIN/../lib' -Wl,-rpath-link,.venv-cpp/lib

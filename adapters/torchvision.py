@@ -1,11 +1,12 @@
 """torchvision's Faster, Mask and Keypoint R-CNN, RetinaNet, FCOS, SSD and SSDlite."""
 
+import copy
 from collections.abc import Collection, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
-from PIL.Image import Image
+from PIL import Image
 from torch import Tensor, nn
 from torchvision.models.detection import FCOS, RetinaNet
 from torchvision.models.detection.generalized_rcnn import GeneralizedRCNN
@@ -14,10 +15,12 @@ from torchvision.transforms.functional import pil_to_tensor
 
 from detector_ood.capture import Adapter, Capture, Detections, Tap
 from detector_ood.capture.adapter import check_pixel_range
+from detector_ood.capture.graph import Whole
 from detector_ood.capture.stages import STAGES, input_channels, last_stages, levels, stage_names
 from detector_ood.core.detections import scaled
-from detector_ood.core.errors import OODError
+from detector_ood.core.errors import OODError, listing
 from detector_ood.core.scores import Scores
+from detector_ood_adapters.torchvision_graph import find_with_rcnn
 
 
 def _last_layer(module: nn.Module) -> Any:
@@ -102,11 +105,27 @@ class TorchvisionAdapter(Adapter):
             found.append(Detections(*columns, input_boxes=own, input_size=input_size, picture=picture))
         return output, found
 
+    def whole_graph(self, views: Collection[str], example: Any, **settings: Any) -> Whole | None:
+        heads = getattr(self.detector, "roi_heads", None)
+        if heads is None or heads.has_mask() or heads.has_keypoint():
+            return None
+        if settings:
+            raise OODError(f"torchvision takes no {listing(settings)} here. Set the detector's own thresholds.")
+        pixels = example[0] if isinstance(example, Sequence) or getattr(example, "ndim", 0) == 4 else example
+        if not isinstance(pixels, Tensor):
+            picture = Image.new(self.image_mode, (320, 256)) if pixels is None else pixels
+            pixels = pil_to_tensor(picture) / (255 // self._white)
+        twin = type(self)(copy.deepcopy(self.detector).cpu().float())
+        pixels, capture = pixels.detach().float().cpu(), partial(Capture, [], self.label_count, twin._taps(), views)
+        notes = {"colours": "RGB", "layout": "CHW", "white": self._white, "resize": "none"}
+        find, axes = partial(find_with_rcnn, twin.detector, capture), {"pixels": {1: "height", 2: "width"}}
+        return Whole(twin.detector, find, {"pixels": pixels}, axes, notes, lambda: twin.detector([pixels])[0]["scores"])
+
     def attach(self, output: Any, scores: Sequence[Scores]) -> Any:
         return [kept | each.fields() for kept, each in zip(output, scores, strict=True)]
 
     def detect(
-        self, images: Sequence[Image | Tensor], views: Collection[str], min_confidence: float
+        self, images: Sequence[Image.Image | Tensor], views: Collection[str], min_confidence: float
     ) -> list[Detections]:
         pixels = [each if isinstance(each, Tensor) else pil_to_tensor(each) / (255 // self._white) for each in images]
         return self.run(views, list(map(self.as_input, pixels)))[1]

@@ -1,15 +1,16 @@
 """Hugging Face's detectors with queries. A box is a query, so nothing in the model needs tracing."""
 
+import copy
 import inspect
 import logging
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from PIL.Image import Image
+from PIL.Image import Image, new
 from torch import Tensor, nn
 from torchvision.ops import box_convert
 from transformers import Pipeline
@@ -17,12 +18,13 @@ from transformers.models.auto import image_processing_auto
 
 from detector_ood.capture import Adapter, Capture, Detections, Tap
 from detector_ood.capture.adapter import check_pixel_range
+from detector_ood.capture.graph import Kept, Whole, size_of
 from detector_ood.capture.hub import from_hub
 from detector_ood.capture.stages import STAGES, input_channels, last_stages, levels, stage_names
 from detector_ood.capture.support import support
 from detector_ood.capture.wrapped import Scorer, twin_of
 from detector_ood.core.detections import scaled
-from detector_ood.core.errors import OODError
+from detector_ood.core.errors import OODError, listing
 from detector_ood.core.provenance import Provenance
 from detector_ood.core.scores import Scores, map_fields
 from detector_ood_adapters.transformers_outputs import ScoredPipeline, WrappedTransformer
@@ -33,7 +35,7 @@ _SETTINGS = ("do_resize", "size", "do_rescale", "do_normalize", "pad_size")
 
 def _as_maps(tokens: Tensor, sizes: Sequence[Sequence[int]]) -> list[Tensor]:
     parts = tokens.transpose(1, 2).split([height * width for height, width in sizes], dim=2)
-    return [part.unflatten(2, tuple(size)) for part, size in zip(parts, sizes, strict=True)]
+    return [part.reshape(part.shape[0], part.shape[1], *size) for part, size in zip(parts, sizes, strict=True)]
 
 
 def _classifiers(model: Any) -> list[nn.Linear]:
@@ -150,34 +152,84 @@ class TransformersAdapter(Adapter):
         inner = [("mid", Tap(self._inner_stage))] if self._inner_stage else []
         return [(STAGES, Tap(self._trunk, last_stages)), *inner, *sizes, *encoded]
 
-    def run(
-        self, views: Collection[str], /, pixel_values: Tensor, *args: Any, **kwargs: Any
-    ) -> tuple[Any, list[Detections]]:
-        check_pixel_range(pixel_values, limit=20)  # normalised pixels stay below 3
-        as_tuple = kwargs.pop("return_dict", None) is False
-        capture = Capture(self.classifiers, self.width, self._taps(), views)
+    def _queries(
+        self, views: Collection[str], pixels: Tensor, *args: Any, **kwargs: Any
+    ) -> tuple[Capture, Any, tuple[Any, ...]]:
+        """Runs the model. Also gives each query's logits, class probabilities, corners as shares, and features."""
+        capture = Capture(self.classifiers if "head" in views else [], self.width, self._taps(), views)
         with capture.recording(trace=False):
-            output = self.detector(pixel_values, *args, **kwargs, return_dict=True)
-
-        height, width = pixel_values.shape[-2:]
-        capture.read_stages((height, width))
+            output = self.detector(pixels, *args, **kwargs, return_dict=True)
+        capture.read_stages([int(side) for side in pixels.shape[-2:]])
         if self._trunk is None:
-            grid = [side // self.detector.config.patch_size for side in (height, width)]
+            grid = [side // self.detector.config.patch_size for side in pixels.shape[-2:]]
             capture.tapped["backbone"] = _as_maps(output.last_hidden_state[:, 1 : 1 + grid[0] * grid[1]], [grid])
         elif "neck" in views and "neck" in self.views:
             encoded = capture.tapped["encoded"][0]
             capture.tapped["neck"] = (
                 _as_maps(encoded, capture.tapped["sizes"]) if torch.is_tensor(encoded) else levels(encoded)
             )
-        mask = args[0] if args else kwargs.get("pixel_mask")
-
         logits = output.logits.detach().float()
         probabilities = logits.softmax(-1)[..., :-1] if self.activation == "softmax" else logits.sigmoid()
-        scores, labels = probabilities.max(-1)
-        boxes = box_convert(output.pred_boxes.detach().float(), "cxcywh", "xyxy")
-        features = capture.calls[-1][0]
+        features = capture.calls[-1][0] if capture.calls else None
         if features is not None and features.dim() == 4:  # every decoder layer was classified at once
             features = features[-1]
+        return (
+            capture,
+            output,
+            (logits, probabilities, box_convert(output.pred_boxes.detach().float(), "cxcywh", "xyxy"), features),
+        )
+
+    def whole_graph(self, views: Collection[str], example: Any, **settings: Any) -> Whole:
+        if settings:
+            raise OODError(f"A model with queries takes no {listing(settings)}: the graph gives every query.")
+        if not isinstance(example, Tensor | Mapping):
+            example = self.processor(images=example or new("RGB", (320, 256)), return_tensors="pt").pixel_values
+        given = example if isinstance(example, Mapping) else {"pixel_values": example}
+        inputs = {"pixels": given["pixel_values"].detach().float().cpu()}
+        inputs |= {"pixel_mask": given["pixel_mask"].cpu()} if "pixel_mask" in given and self._reads_mask else {}
+        twin = TransformersAdapter(copy.deepcopy(self.detector).cpu().float())
+
+        def find(pixels: Tensor, *masks: Tensor) -> Kept:
+            capture, output, (logits, probabilities, shares, features) = twin._queries(views, pixels, *masks)
+            image = torch.arange(logits.shape[0])[:, None].expand(-1, logits.shape[1]).flatten()
+            sides = size_of(pixels)[[1, 0, 1, 0]]
+            if masks and not self._boxes_span_padding:
+                sides = torch.stack([masks[0][:, 0].sum(1), masks[0][:, :, 0].sum(1)] * 2, 1)[image]
+            shares, probabilities = shares.flatten(0, 1), probabilities.flatten(0, 1)
+            (scores, labels), rows = probabilities.max(1), {"logits": logits.flatten(0, 1)}
+            rows |= {} if features is None else {"head": features.flatten(0, 1)}
+            rows["support"] = support(
+                shares, labels, output.pred_boxes.flatten(0, 1).T, probabilities.T, image[:, None] == image
+            )
+            return Kept(shares * sides, scores, labels, image, rows, capture.tapped, shares * sides, size_of(pixels))
+
+        # The others work out their anchors or position embeddings in Python, for the example's size.
+        any_size = self._reads_mask and not hasattr(self.detector.base_model, "get_valid_ratio")
+        axes = {
+            name: {0: "batch"} | ({each.dim() - 2: "height", each.dim() - 1: "width"} if any_size else {})
+            for name, each in inputs.items()
+        }
+        own = {
+            name: getattr(self.processor, f"image_{name}") for name in ("mean", "std") if self.processor.do_normalize
+        }
+        notes = {
+            "colours": "RGB",
+            "layout": "NCHW",
+            "white": 1,
+            "resize": self.preparation["size"],
+            "pad_size": self.preparation["pad_size"],
+            **own,
+        }
+        return Whole(twin.detector, find, inputs, axes, notes, lambda: find(*inputs.values()).scores)
+
+    def run(
+        self, views: Collection[str], /, pixel_values: Tensor, *args: Any, **kwargs: Any
+    ) -> tuple[Any, list[Detections]]:
+        check_pixel_range(pixel_values, limit=20)  # normalised pixels stay below 3
+        as_tuple = kwargs.pop("return_dict", None) is False
+        capture, output, queries = self._queries(views, pixel_values, *args, **kwargs)
+        (logits, probabilities, boxes, features), (height, width) = queries, pixel_values.shape[-2:]
+        (scores, labels), mask = probabilities.max(-1), args[0] if args else kwargs.get("pixel_mask")
         found = []
         for index, pixels in enumerate(pixel_values):
             size = (width, height) if mask is None or self._boxes_span_padding else _unpadded(mask[index])

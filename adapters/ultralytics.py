@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import cached_property, partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,27 +13,26 @@ from torch import Tensor
 from ultralytics.engine.model import Model
 from ultralytics.engine.results import Results
 from ultralytics.models.yolo.detect import DetectionPredictor
-from ultralytics.utils import DEFAULT_CFG
+from ultralytics.nn.tasks import BaseModel
+from ultralytics.utils import DEFAULT_CFG, DEFAULT_CFG_DICT
 
 from detector_ood.capture import Adapter, Capture, Detections, Tap
+from detector_ood.capture.graph import Whole
 from detector_ood.capture.support import support
 from detector_ood.capture.wrapped import Scorer, Scoring, twin_of
 from detector_ood.core.detections import letterboxed, scaled
 from detector_ood.core.errors import OODError
 from detector_ood.core.scores import TRACK_FIELD, Scores
+from detector_ood.core.tracing import refuse_tracing
 from detector_ood.stream.glimpses import Glimpses
 from detector_ood.stream.tracks import NO_ID, Tracks
+from detector_ood_adapters.ultralytics_graph import classifiers, whole_ultralytics
 from detector_ood_adapters.ultralytics_results import ScoredResults, old_rows
+from detector_ood_adapters.yolo_graph import Nms
 from detector_ood_adapters.yolo_layers import feature_taps
 
 _RESCALE_ONLY = DetectionPredictor.construct_result
 OnBatch = Callable[[list[Results], list[Detections]], list[Results]]
-
-
-def _classifiers(last_layer: Any) -> list[Any]:
-    if hasattr(last_layer, "dec_score_head"):
-        return [last_layer.dec_score_head[last_layer.decoder.eval_idx]]
-    return [branch[-1] for branch in (last_layer.one2one_cv3 if last_layer.end2end else last_layer.cv3)]
 
 
 def _picture(result: Results) -> Tensor:
@@ -56,7 +56,7 @@ class _CapturingPredictor:
     @cached_property
     def _listened(self) -> tuple[list[Any], list[tuple[str, Tap]]]:
         network = self.model.model
-        return _classifiers(network.model[-1]), feature_taps(network, network.model[-1].f)
+        return classifiers(network.model[-1]), feature_taps(network, network.model[-1].f)
 
     def setup_model(self, *args: Any, **kwargs: Any) -> None:
         vars(self).pop("_listened", None)
@@ -160,6 +160,7 @@ class _CapturingModel:
         return self._capturing(found) if key == "predictor" else found
 
     def predict(self, source: Any = None, stream: bool = False, predictor: Any = None, **kwargs: Any) -> Any:
+        refuse_tracing()
         return super().predict(source, stream, predictor and self._capturing(predictor), **kwargs)  # type: ignore[misc]
 
     def __getstate__(self) -> dict[str, Any]:
@@ -168,6 +169,26 @@ class _CapturingModel:
 
 class _ScoredModel(Scoring, _CapturingModel):
     track_threshold: float | None = None  # that of a calibrated `Tracks`
+
+    def export(self, format: str = "torchscript", **settings: Any) -> str:
+        """Writes `NAME.ood.onnx` beside the weights, with NMS and the fields, for any batch and image size."""
+        unneeded = ("imgsz", "batch", "dynamic", "nms", "simplify", "opset", "device", "verbose")
+        if str(format).lower() != "onnx":
+            raise OODError(
+                f"The format {format!r} would lose the flags. Use format='onnx', or export the bare detector."
+            )
+        if not self.ood_adapter.exports_whole:
+            raise OODError(
+                "This model cannot be exported whole. `model.export_onnx(path)` writes a graph for its feature maps."
+            )
+        path = str(
+            Path(self.ood_adapter.detector.ckpt_path or self.ood_adapter.detector.model_name).with_suffix(".ood.onnx")
+        )
+        self.export_onnx(
+            path,
+            **{name: each for name, each in settings.items() if name not in unneeded and each not in (None, False)},
+        )
+        return path
 
     def ood_on_tracked(self, tracker: Any, result: Results, untracked: Tensor, found: Detections) -> None:
         """What we keep of a camera lives on its tracker, and starts afresh when that does."""
@@ -259,6 +280,42 @@ class UltralyticsAdapter(Adapter):
             self._extractor = (set(views), self.weights_stamp()), self._twin(_CapturingModel, views)
         results = self._extractor[1].predict(*args, **kwargs)
         return results, [vars(result).pop("ood_detections") for result in results]
+
+    @property
+    def classifier_names(self) -> list[str]:
+        return [name for name, each in self.network.named_modules() if each in classifiers(self.network.model[-1])]
+
+    @property
+    def exports_whole(self) -> bool:
+        return self.detector.task == "detect" and not hasattr(self.network.model[-1], "dec_score_head")
+
+    def whole_graph(self, views: Collection[str], example: Any, **settings: Any) -> Whole | None:
+        own = (
+            DEFAULT_CFG_DICT
+            | {"conf": 0.25}
+            | {key: each for key, each in self.detector.overrides.items() if each is not None}
+        )
+        if not self.exports_whole:
+            return None
+        if own["agnostic_nms"] or own["classes"] is not None:
+            raise OODError(
+                "`agnostic_nms` and `classes` cannot be exported. Turn them off, and filter the graph's boxes."
+            )
+        nms = Nms(own["conf"], None if self.end2end else own["iou"], own["max_det"]).changed(settings)
+        options = {name: value for name, value in nms._asdict().items() if value is not None} | {
+            "verbose": False,
+            "device": "cpu",
+        }
+        twin, seen = self._twin(_CapturingModel, ["logits"]), []
+        with torch.nn.modules.module.register_module_forward_pre_hook(
+            lambda module, args: seen.extend(args[:1] * isinstance(module, BaseModel))
+        ):
+            results = twin.predict(
+                np.zeros((256, 320, self.channels), np.uint8) if example is None else example, **options | {"batch": 1}
+            )
+        pixels = seen[-1].float().clone()
+        expected = torch.cat([each.boxes.conf for each in results[-len(pixels) :]])
+        return whole_ultralytics(self._as_predicted(), views, pixels, nms, lambda: expected, own["imgsz"])
 
     def attach(self, output: Any, scores: Sequence[Scores]) -> Any:
         for result, each in zip(output, scores, strict=True):

@@ -32,15 +32,15 @@ class Candidates:
         levels = [each[image] for each in capture.tapped["levels"]]
         rows = _rows(candidates, [each[image] for each in raw], levels if "head" in capture.views else None)
         if self._heard:
-            rows["support"] = _support(input_boxes, labels, self._heard[image].float())
+            heard = self._heard[image].float()
+            rows["support"] = support(input_boxes, labels, heard[:, :4].T, class_confidences(heard).T)
         views = Rows(rows, columns - _BOX_COLUMNS), {**capture.maps(image), "neck": levels}
         return Detections(kept[:, :4], scores, labels, *views, input_boxes=input_boxes, **frames)
 
 
-def _support(boxes: Tensor, labels: Tensor, candidates: Tensor) -> Tensor:
+def class_confidences(candidates: Tensor) -> Tensor:
     objectness, classes = candidates[:, 4:5], candidates[:, 5:]
-    confidences = objectness * classes if classes.shape[1] > 1 else objectness  # a lone class's logit is not trained
-    return support(boxes, labels, candidates[:, :4].T, confidences.T)
+    return objectness * classes if classes.shape[1] > 1 else objectness  # a lone class's logit is not trained
 
 
 def _rows(candidates: np.ndarray, raw: Sequence[Tensor], levels: Sequence[Tensor] | None) -> dict[str, Tensor]:

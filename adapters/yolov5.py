@@ -17,6 +17,7 @@ from detector_ood.core.detections import letterboxed
 from detector_ood.core.errors import OODError, require
 from detector_ood.core.scores import ALL_FIELDS, VIEWS_FIELD, Scores
 from detector_ood_adapters.yolo_candidates import Candidates
+from detector_ood_adapters.yolo_graph import Nms as NmsSettings
 from detector_ood_adapters.yolov7 import Nms, YOLOv7Adapter
 
 
@@ -35,7 +36,10 @@ class YOLOv5Adapter(YOLOv7Adapter):
         return super()._capture(views, *taps, *(("raw", Tap(layer)) for layer in self.last_layer.m))
 
     def _raw(self, capture: Capture, output: Any) -> Sequence[Tensor]:
-        return [each.unflatten(1, (-1, capture.width)).movedim(2, -1) for each in capture.tapped["raw"]]
+        return [
+            each.reshape(each.shape[0], -1, capture.width, *each.shape[2:]).permute(0, 1, 3, 4, 2)
+            for each in capture.tapped["raw"]
+        ]
 
     def _tools(self) -> tuple[Any, Nms, Any]:
         package = type(self.last_layer).__module__.removesuffix("models.yolo")
@@ -45,6 +49,13 @@ class YOLOv5Adapter(YOLOv7Adapter):
 
 class AutoShapeAdapter(YOLOv5Adapter):
     """It takes pictures and runs NMS itself."""
+
+    clips_boxes = True
+
+    def _usual_nms(self) -> NmsSettings:
+        if self.detector.agnostic or self.detector.multi_label or self.detector.classes is not None:
+            raise OODError("`agnostic`, `multi_label` and `classes` cannot be exported. Turn them off.")
+        return NmsSettings(self.detector.conf, self.detector.iou, self.detector.max_det)
 
     def run(
         self, views: Collection[str], /, ims: Any, size: Any = 640, *args: Any, **kwargs: Any

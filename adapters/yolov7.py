@@ -9,17 +9,22 @@ from typing import Any
 
 import numpy as np
 import torch
-from PIL.Image import Image
+from PIL import Image
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from detector_ood.capture import Adapter, Capture, Detections, Tap
 from detector_ood.capture.adapter import check_pixel_range
+from detector_ood.capture.graph import Whole
 from detector_ood.capture.wrapped import Scorer, WrappedDetector
 from detector_ood.core.errors import OODError, require
 from detector_ood.core.names import names_by_label
 from detector_ood.core.scores import Scores
-from detector_ood_adapters.yolo_candidates import Candidates
+from detector_ood.core.tracing import is_compiling, refuse_tracing
+from detector_ood.data.memory import from_memory
+from detector_ood_adapters.yolo_candidates import Candidates, class_confidences
+from detector_ood_adapters.yolo_graph import Heard, frozen, rows_above, whole_yolo
+from detector_ood_adapters.yolo_graph import Nms as NmsSettings
 from detector_ood_adapters.yolo_layers import feature_taps
 
 Nms = Callable[..., list[Tensor]]
@@ -33,6 +38,7 @@ class YOLOv7Adapter(Adapter):
 
     activation = "sigmoid"
     views = (*Adapter.views, "support")
+    clips_boxes = False
 
     def __init__(self, detector: Any) -> None:
         super().__init__(detector)
@@ -109,6 +115,43 @@ class YOLOv7Adapter(Adapter):
             for index, (kept, scores, picture) in enumerate(zip(output, confidences, pictures, strict=True))
         ]
 
+    def _example_pixels(self, example: Any) -> Tensor:
+        if isinstance(example, Tensor):
+            return example.detach().float().cpu()
+        pictures = [
+            each.picture(self.image_mode)
+            for each in from_memory([Image.new("RGB", (320, 256)) if example is None else example])
+        ]
+        return self._letterboxed(pictures[:1]).float().cpu()
+
+    def _usual_nms(self) -> NmsSettings:
+        return NmsSettings()
+
+    def whole_graph(self, views: Collection[str], example: Any, **settings: Any) -> Whole:
+        twin, nms, pixels = copy.copy(self), self._usual_nms().changed(settings), self._example_pixels(example)
+        twin.detector = network = frozen(self.network)
+        twin.last_layer = last = network.model[-1]
+        last.dynamic, last.inplace = True, False  # YOLOv5's
+
+        def capture() -> Capture:
+            if hasattr(last, "convert"):  # YOLOv7 keeps the grid of its last call, which the graph would keep for ever
+                last.grid = [torch.zeros(1)] * last.nl
+            return twin._capture(views)
+
+        def hear(capture: Capture, output: Any, least: float) -> Heard:
+            places, image, cells = rows_above(output[0][..., 4], least)
+            rows = output[0].flatten(0, 1)[places]
+            logits = partial(_logits_at, twin._raw(capture, output))
+            return Heard(image, cells, rows[:, :4], class_confidences(rows), logits)
+
+        def expected() -> Tensor:
+            kept = self._tools()[1](
+                network(pixels)[0], nms.conf, nms.iou, **({} if hasattr(last, "convert") else {"max_det": nms.max_det})
+            )
+            return torch.cat([each[: nms.max_det, 4] for each in kept])
+
+        return whole_yolo(network, capture, hear, pixels, nms, expected, {"size": self.size}, last.na, self.clips_boxes)
+
     def attach(self, output: Any, scores: Sequence[Scores]) -> Any:
         return output, list(scores)
 
@@ -120,13 +163,13 @@ class YOLOv7Adapter(Adapter):
         general = require("utils.general")
         return require("utils.datasets").letterbox, general.non_max_suppression, general.scale_coords
 
-    def detect(self, images: Sequence[Image], views: Collection[str], min_confidence: float) -> list[Detections]:
-        (letterbox, nms, unscale), stride = self._tools(), int(self.network.stride.max())
-        same_size = len({image.size for image in images}) == 1
-        boxed = [
-            np.atleast_3d(letterbox(np.asarray(each), self.size, auto=same_size, stride=stride)[0]) for each in images
-        ]
-        pixels = self.as_input(torch.from_numpy(np.stack(boxed)).permute(0, 3, 1, 2).contiguous()) / 255
+    def _letterboxed(self, images: Sequence[Image.Image]) -> Tensor:
+        options = {"auto": len({image.size for image in images}) == 1, "stride": int(self.network.stride.max())}
+        boxed = [np.atleast_3d(self._tools()[0](np.asarray(each), self.size, **options)[0]) for each in images]
+        return self.as_input(torch.from_numpy(np.stack(boxed)).permute(0, 3, 1, 2).contiguous()) / 255
+
+    def detect(self, images: Sequence[Image.Image], views: Collection[str], min_confidence: float) -> list[Detections]:
+        (_, nms, unscale), pixels = self._tools(), self._letterboxed(images)
         _, found = self.run(views, nms, self.forward(views, pixels)[0], min_confidence)
         return [
             each.with_boxes(unscale(pixels.shape[2:], each.boxes.float().clone(), image.size[::-1]))
@@ -134,11 +177,24 @@ class YOLOv7Adapter(Adapter):
         ]
 
 
+def _logits_at(raw: Sequence[Tensor], image: Tensor, cells: Tensor) -> Tensor:
+    rows, start = [], 0
+    for level in raw:
+        count = level.shape[1] * level.shape[2] * level.shape[3]
+        inside = (start <= cells) & (cells < start + count)
+        rows.append(level.flatten(0, 3)[image * count + (cells - start) * inside.long()][:, 4:] * inside[:, None])
+        start = start + count
+    return sum(rows[1:], rows[0])
+
+
 class WrappedYOLOv7(WrappedDetector):
     ood_adapter: YOLOv7Adapter
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """The model's own output. Pass its first item to `run_nms`, or to your NMS as before."""
+        refuse_tracing()
+        if is_compiling():
+            return torch._dynamo.disable(self.forward)(*args, **kwargs)
         self.ood_adapter.check_eval_mode()
         return self.ood_adapter.forward(self.ood_scorer.views, *args, **kwargs)
 

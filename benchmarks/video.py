@@ -125,11 +125,17 @@ class Track(NamedTuple):
     verdicts: np.ndarray
 
 
+def head_for(name: str) -> OODHead:
+    return OODHead.load(
+        RUNS / f"video/{name.split()[0].lower()}-{'coco' if 'DAVIS' in name else 'wildlife'}.safetensors"
+    )
+
+
 @cache
 def tracks(name: str) -> list[Track]:
     found = []
     for index, clip in enumerate(clips(name)):
-        judge = Tracks(scorer(name.split()[0].lower(), "coco" if "DAVIS" in name else "wildlife").head)
+        judge = Tracks(head_for(name))
         ids, p_values, verdicts = (
             np.concatenate(each)
             for each in zip(*((*frame, judge.update(*frame)) for frame in clip.frames), strict=True)
@@ -168,6 +174,20 @@ def steadiness() -> Rows:
         allowed = max(sum(each.verdicts.any() for each in kind(name, False)), int(0.05 * len(lowest)))
         return share(kind(name, True), lambda each: each.p_values.min() < lowest[allowed])
 
+    def calibrated(name: str) -> str:
+        """With its threshold set on the same familiar tracks as the per-frame flag's."""
+        judge, familiar = Tracks(head_for(name)), kind(name, False)
+        judge.false_alarm_rate = (
+            max(sum(each.verdicts.any() for each in familiar), int(0.05 * len(familiar))) + 1.5
+        ) / (len(familiar) + 1)
+        judge.calibrate([([0], [p]) for p in each.p_values] for each in familiar)
+
+        def is_caught(track: Track) -> bool:
+            judge.reset()
+            return any(judge.update([0], [p])[0] for p in track.p_values)
+
+        return share(kind(name, True), is_caught)
+
     def soon(name: str) -> str:
         caught = [each.verdicts[:10].any() for each in kind(name, True) if each.verdicts.any()]
         return percent(np.mean(caught)) if caught else "-"
@@ -178,13 +198,14 @@ def steadiness() -> Rows:
     yield "... by the per-frame flag", lambda name: share(kind(name, False), lambda each: (each.p_values <= 0.05).any())
     yield "Unknown tracks caught, %", lambda name: share(kind(name, True), lambda each: each.verdicts.any())
     yield "... by the per-frame flag, at the same rate per track", at_the_same_rate
+    yield "... by `Tracks`, with its threshold set in the same way", calibrated
     yield "Of those caught, within 10 frames, %", soon
 
 
 def watched(fitted: OODHead, samples: list[np.ndarray]) -> int | None:
     """The frame at which drift is first reported."""
     monitor = Monitor(fitted)
-    for frame in range(0, len(samples), 4):
+    for frame in range(0, len(samples), 2):
         monitor.add(samples[frame])
         if monitor.drifted:
             return frame
@@ -209,7 +230,7 @@ def drift() -> Rows:
         return [each for each in found for _ in range(4)]
 
     def streams(name: str) -> tuple[OODHead, list[list[Image.Image]]]:
-        """Every fourth of 48 frames, which are those that the monitor sees."""
+        """Every fourth of 48 frames, each of which stands for four."""
         if name == "CamVid":
             day = sorted((FOLDER / "CamVid/train").glob("0016E5*"))
             fitted = OODHead.load(RUNS / "video/yolo-coco.safetensors")
@@ -219,6 +240,11 @@ def drift() -> Rows:
             fitted.info = structs.replace(fitted.info, conditions=usual_conditions(seen[:, :-2]))
             files = sorted((FOLDER / "CamVid/test").glob("Seq05*"))
             return fitted, [list(map(read_image, files[start : start + 48 : 4])) for start in (0, 60, 120)]
+        if name == "Photos":
+            photos = [each.picture() for each in wildlife(160, True)]
+            return scorer("yolo", "wildlife").head, [
+                photos[start : start + 12] for start in range(0, len(photos) - 12, 24)
+            ]
         if name == "DAVIS":
             names = sorted(each.name for each in (FOLDER / "DAVIS/JPEGImages/480p").iterdir())[PARITY::4]
             return scorer("yolo", "coco").head, [([shot[0] for shot in davis(each, 48)] * 2)[:48:4] for each in names]
@@ -240,9 +266,9 @@ def drift() -> Rows:
         return f"{sum(watched(streams(name)[0], each) is not None for each in parts)} of 3" if parts else "-"
 
     def familiar(name: str) -> str:
-        if name == "CamVid":
+        if name in ("CamVid", "Photos"):
             return cell(name)
-        own = clips("YOLO DAVIS") if name == "DAVIS" else [*clips("YOLO long pans"), *clips("YOLO pans")]
+        own = clips("YOLO DAVIS") if name == "DAVIS" else clips("YOLO long pans")
         reports = sum(watched(streams(name)[0], each.samples * 2) is not None for each in own)
         return f"{reports} of {len(own)}, in {sum(len(each.samples) for each in own):,} frames"
 
@@ -281,6 +307,6 @@ if __name__ == "__main__":
     if "steadiness" in wanted:
         print_table(steadiness, ["YOLO pans", "YOLO long pans", "YOLO DAVIS", "DETR pans", "DETR DAVIS"], ())
     if "drift" in wanted:
-        print_table(drift, ["Pans", "DAVIS", "CamVid"], ())
+        print_table(drift, ["Photos", "Pans", "DAVIS", "CamVid"], ())
     if "draw" in wanted:
         draw()

@@ -23,6 +23,7 @@ from detector_ood.capture.wrapped import Scorer, Scoring, twin_of
 from detector_ood.core.detections import Rows, scaled
 from detector_ood.core.errors import OODError
 from detector_ood.core.scores import VIEWS_FIELD, Scores
+from detector_ood.core.tracing import refuse_tracing
 from detector_ood.data import Dataset
 from detector_ood.data.images import AS_STORED
 
@@ -197,6 +198,10 @@ class MMDetAdapter(Adapter):
 
 class _ScoredDetector(Scoring):
     """`forward`, `test_step` and `val_step` all call `predict`."""
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        refuse_tracing()
+        return super().forward(*args, **kwargs)  # type: ignore[misc]
 
     def plain_predict(self, *args: Any, **kwargs: Any) -> Any:
         return super().predict(*args, **kwargs)  # type: ignore[misc]

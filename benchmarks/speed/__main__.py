@@ -12,7 +12,7 @@ ALL = {
     for each in (
         head.scoring, head.fitting, detectors.wrapped, detectors.extraction, detectors.second_network, detectors.memory,
         scale.startup, scale.evaluation, scale.large_fit, scale.large_annotations, scale.field, scale.tracks,
-        detectors.video,
+        detectors.video, detectors.graph,
     )
 }  # fmt: skip
 

@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import io
+import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import redirect_stdout
@@ -224,3 +225,28 @@ def video() -> Iterator[str]:
             ours = partial(predict_video, path, scorer, Outputs.of(Path(folder), "a"), 0.5)
             result = compare(bare, ours, rounds=3, clock=time.perf_counter)
         yield f"{name}: {result.speedup}"
+
+
+def graph() -> Iterator[str]:
+    """One graph in ONNX Runtime, against the same graph cut down to the detector and its NMS."""
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    import onnx
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    for name in ("YOLOv5n", "YOLO11n", "aquarium Faster R-CNN", "DETR"):
+        with torch.no_grad(), TemporaryDirectory() as folder:
+            model, _ = MODELS[name][0]()
+            pixels = PIXELS[0] if "R-CNN" in name else PIXELS[:1]
+            wrap_with_ood(model, full_size_head(model)).export_onnx(
+                whole := f"{folder}/whole.onnx", [pixels] if "R-CNN" in name else pixels
+            )
+            onnx.utils.extract_model(
+                whole, bare := f"{folder}/bare.onnx", ["pixels"], ["boxes", "scores", "labels"], check_model=False
+            )
+            jobs = (
+                partial(onnxruntime.InferenceSession(each, options).run, None, {"pixels": pixels.numpy()})
+                for each in (bare, whole)
+            )
+            yield f"{name}: {compare(*jobs, rounds=12 if name == 'DETR' else 40).overhead}"

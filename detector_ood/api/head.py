@@ -21,12 +21,13 @@ from detector_ood.core.precision import full_precision
 from detector_ood.core.provenance import Provenance
 from detector_ood.core.recipe import Recipe, load_recipe
 from detector_ood.core.scores import Scores
+from detector_ood.core.tracing import refuse_tracing
 from detector_ood.core.views import needs_encoder
 from detector_ood.fitting.calibrate import site_calibration
-from detector_ood.fitting.examples import taught
+from detector_ood.fitting.examples import Answer, taught
 from detector_ood.fitting.fit import Material, fit_checkpoint
 from detector_ood.score.checkpoint import MAX_SEEN_IMAGES, Checkpoint, read_checkpoint, write_checkpoint
-from detector_ood.score.export import as_onnx
+from detector_ood.score.export import head_graph
 from detector_ood.score.memory import FAMILIAR
 from detector_ood.terms.word import Word
 
@@ -41,6 +42,7 @@ class OODHead:
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.info, self.score, self.fit_images, self.site_images, self.memory, self.examples = checkpoint
+        self.score.label_limit = self.info.label_limit
 
     @property
     def _checkpoint(self) -> Checkpoint:
@@ -80,6 +82,7 @@ class OODHead:
 
     def __call__(self, views: Mapping[str, Tensor], labels: Any, false_alarm_rate: float = DEFAULT_RATE) -> Scores:
         """Judge every box given. The rate is about those whose confidence reaches `info.min_confidence`."""
+        refuse_tracing()
         self.score.calibration.check_rate(false_alarm_rate)
         checked = checked_views(views, labels, self.info.view_sizes)
         total, p_value, parts = self._scored(*checked)
@@ -158,7 +161,8 @@ class OODHead:
         from detector_ood.records.records import Records
 
         sizes = {name: self.info.view_sizes[name] for name in self.score.teachable_views(self.info.view_sizes)}
-        reader, given = AnswerReader(self.provenance, sizes), []
+        reader = AnswerReader(self.provenance, sizes)
+        given: list[Answer] = []
         if unknown is not None:
             given += reader.unknown(unknown)
         if familiar is not None:
@@ -179,7 +183,7 @@ class OODHead:
     def export_onnx(self, path: StrPath, false_alarm_rate: float = DEFAULT_RATE) -> None:
         """Write the head with its calibration as one ONNX file, for any number of boxes."""
         self.score.calibration.check_rate(false_alarm_rate)
-        GRAPH.write(path, as_onnx(self.score, self.info, false_alarm_rate))
+        GRAPH.write(path, head_graph(self.score, self.info, false_alarm_rate))
 
     @property
     def uncovered_classes(self) -> list[str]:

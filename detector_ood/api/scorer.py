@@ -1,11 +1,13 @@
 """A head that has been checked against a detector, ready to score its boxes."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
+from detector_ood.api.export import model_graph
 from detector_ood.api.head import OODHead
 from detector_ood.capture.adapter import Adapter
 from detector_ood.capture.encoder import Encoder
@@ -14,6 +16,7 @@ from detector_ood.core.detections import Detections
 from detector_ood.core.errors import OODError, listing
 from detector_ood.core.files import StrPath
 from detector_ood.core.fingerprint import fingerprint
+from detector_ood.core.outputs import GRAPH
 from detector_ood.core.scores import Scores
 from detector_ood.core.views import Source, from_source, needs_encoder
 from detector_ood.stream.glimpses import Glimpses
@@ -64,6 +67,12 @@ class HeadScorer:
     def false_alarm_rate(self, rate: float) -> None:
         self.head.score.calibration.check_rate(rate)
         self._rate = rate
+
+    def export_onnx(self, path: StrPath, example: Any, from_maps: bool, settings: Mapping[str, Any]) -> None:
+        GRAPH.check(path)
+        self._check_weights()
+        aliases = {name: name for name in self._read} | ({"mid": "backbone"} if self._repeats_stage else {})
+        GRAPH.write(path, model_graph(self.adapter, self.head, self._rate, aliases, example, from_maps, settings))
 
     def _check_weights(self) -> None:
         if self.head.info.detector and self.adapter.weights_stamp() != self._stamp:

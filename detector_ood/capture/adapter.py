@@ -11,14 +11,17 @@ from PIL.Image import Image
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from detector_ood.capture.graph import Whole
 from detector_ood.capture.wrapped import Scorer, WrappedDetector
 from detector_ood.core.detections import Detections, Rows
 from detector_ood.core.errors import OODError, listing
 from detector_ood.core.provenance import Provenance
 from detector_ood.core.scores import Scores
+from detector_ood.core.tracing import is_compiling, refuse_tracing
 from detector_ood.core.views import LOGITS, Source, from_source
 from detector_ood.data import Dataset
 
+_STAMPED = 16  # so many weights are watched across the network, and as many of its last ones
 ENTRY_POINT_GROUP = "detector_ood.adapters"
 
 
@@ -74,8 +77,20 @@ class Adapter(ABC):
         """What `wrap_with_ood` returns."""
         return WrappedDetector(self, scorer)
 
+    def whole_graph(self, views: Collection[str], example: Any, **settings: Any) -> Whole | None:
+        """None if the detector cannot be exported together with the score."""
+        return None
+
+    @property
+    def classifier_names(self) -> list[str]:
+        """The layers that give the logits."""
+        return [name for name, each in self.network.named_modules() if each in getattr(self, "classifiers", ())]
+
     def scored(self, scorer: Scorer, /, *args: Any, **kwargs: Any) -> Any:
         """The detector's output for these arguments, with the three fields."""
+        refuse_tracing()
+        if is_compiling():  # the compiler would hide the very steps that are watched
+            return torch._dynamo.disable(self.scored)(scorer, *args, **kwargs)
         self.check_eval_mode()
         output, found = self.run(scorer.views, *args, **kwargs)
         return self.attach(output, scorer(self.checked(found)))
@@ -110,10 +125,8 @@ class Adapter(ABC):
     def weights_stamp(self) -> list[int]:
         """Quick to take, and another once weights have been loaded or trained."""
         if vars(self).get("_stamped", (None,))[0] is not (network := self.network):
-            self._stamped = (
-                network,
-                [(each._parameters, name) for each in network.modules() for name in each._parameters],
-            )
+            places = [(each._parameters, name) for each in network.modules() for name in each._parameters]
+            self._stamped = network, places[:: -(len(places) // _STAMPED + 1)] + places[-_STAMPED:]
         weights = [table.get(name) for table, name in self._stamped[1]]
         return [id(each) + (0 if each is None or each.is_inference() else each._version) for each in weights]
 

@@ -80,6 +80,9 @@ class Capture:
         with ExitStack() as stack:
 
             def on_classifier(args: tuple[Any, ...], logits: Tensor) -> None:
+                if not trace and torch.jit.is_tracing():  # a graph's tensors are never overwritten
+                    self._calls.append((Preserved(args[0]), Preserved(logits)))
+                    return
                 features = self.trace.preserve(args[0]) if "head" in self.views else None
                 self._calls.append((features, self.trace.preserve(logits)))
                 self.mark(logits)

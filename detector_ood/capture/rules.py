@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -41,6 +42,10 @@ def _through_view(lookup: Lookup, shape: torch.Size, take_view: Callable[[Tensor
     return lambda at: lookup(Layout.of(take_view(torch.empty(shape, dtype=torch.uint8, device="cpu"))).places(at))
 
 
+def _through_layout(lookup: Lookup, layout: Layout, at: np.ndarray) -> np.ndarray:
+    return lookup(layout.places(at))
+
+
 def _reshape(lookups: Lookups, call: Call) -> Traced:
     if call.result is not call.args[0] and isinstance(call.result, Tensor) and (lookup := lookups.get(call.args[0])):
         yield call.result, lookup
@@ -75,9 +80,9 @@ def _view(lookups: Lookups, call: Call) -> Traced:
     for index, part in enumerate([call.result] if is_one else call.result):
         if take_view is None:  # positions in the source are then places in its memory
             layout = Layout(part.shape, part.stride(), part.storage_offset() - source.storage_offset())
-            yield part, lambda at, layout=layout: lookup(layout.places(at))
+            yield part, partial(_through_layout, lookup, layout)
         else:
-            take_part = take_view if is_one else lambda x, index=index: take_view(x)[index]  # type: ignore[misc]
+            take_part = take_view if is_one else lambda x, index=index: take_view(x)[index]
             yield part, _through_view(lookup, source.shape, take_part)
 
 

@@ -24,13 +24,21 @@ def pool(feature_maps: Sequence[Tensor], boxes: Tensor) -> list[Tensor]:
     sides = tuple(side for each in feature_maps for side in each.shape[1:])
     mixing, places = _cell_table(sides, boxes.device)
     centres, lengths = (boxes.nan_to_num().clamp(0, 1) @ mixing).chunk(2, 1)
-    # At least one cell wide, which for a small box amounts to bilinear interpolation at its centre.
-    coverage = (lengths.clamp(min=0.5) + 0.5 - (places - centres).abs()).clamp(0, 1).split(sides, 1)
+    coverage = covered(places, centres, lengths).split(sides, 1)
     pooled = []
     for feature_map, rows, columns in zip(feature_maps, coverage[::2], coverage[1::2], strict=True):
         weights = (rows[:, :, None] * columns[:, None]).flatten(1)
         pooled.append(linear(weights, feature_map.flatten(1).float()) / weights.sum(1, keepdim=True))
     return pooled
+
+
+def covered(places: Tensor, centres: Tensor, half_lengths: Tensor) -> Tensor:
+    """How much of each cell a span covers. It is at least one cell long, which amounts to bilinear interpolation."""
+    return (half_lengths.clamp(min=0.5) + 0.5 - (places - centres).abs()).clamp(0, 1)
+
+
+def box_size(boxes: Tensor) -> Tensor:
+    return (boxes[:, 2:] - boxes[:, :2]).clamp(min=1).log().mean(1, keepdim=True)
 
 
 @lru_cache(64)
@@ -93,5 +101,5 @@ def _own_views(detections: Detections, names: Sequence[str]) -> dict[str, Tensor
             own = [next(pooled) for _ in levels[name]]
             views[name] = own[0] if len(own) == 1 else torch.cat(own, 1)
         else:
-            views[name] = (boxes[:, 2:] - boxes[:, :2]).clamp(min=1).log().mean(1, keepdim=True)
+            views[name] = box_size(boxes)
     return views

@@ -1,13 +1,15 @@
 """What every wrapped model has, and the one for frameworks whose detectors are simply called."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any, Protocol
 
 from torch import nn
 
 from detector_ood.core.detections import Detections
+from detector_ood.core.files import StrPath
 from detector_ood.core.scores import Scores
+from detector_ood.core.tracing import refusal
 from detector_ood.stream.glimpses import Glimpses
 from detector_ood.stream.monitor import Monitor
 
@@ -19,6 +21,8 @@ class Scorer(Protocol):
     false_alarm_rate: float
     head: Any
     monitor: Monitor
+
+    def export_onnx(self, path: StrPath, example: Any, from_maps: bool, settings: Mapping[str, Any]) -> None: ...
 
     def __call__(self, batch: Sequence[Detections], glimpses: Glimpses | None = None) -> list[Scores]: ...
 
@@ -38,6 +42,19 @@ class Scoring:
     @property
     def monitor(self) -> Monitor:
         return self.ood_scorer.monitor
+
+    def export_onnx(self, path: StrPath, example: Any = None, *, from_maps: bool = False, **settings: Any) -> None:
+        """Write one graph from pixels to boxes and their fields.
+
+        Args:
+            example: What the model is called with.
+            from_maps: The graph takes feature maps, boxes and logits, as it does where there is no other way.
+            settings: For a YOLO, those of its NMS: `conf`, `iou` and `max_det`.
+        """
+        self.ood_scorer.export_onnx(path, example, from_maps, settings)
+
+    def __prepare_scriptable__(self) -> None:
+        raise refusal()
 
 
 @cache

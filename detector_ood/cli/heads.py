@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from detector_ood.cli.options import (
+    DETECTOR_HELP,
     BatchSize,
     ClassNames,
     Data,
@@ -20,9 +21,11 @@ from detector_ood.cli.options import (
     SkipMissing,
     Split,
     check_output,
+    pairs,
     show,
 )
 from detector_ood.core.defaults import DEFAULT_RATE, MIN_CONFIDENCE
+from detector_ood.core.errors import OODError, require
 from detector_ood.core.files import refuse_overwriting
 from detector_ood.core.outputs import GRAPH, HEAD
 
@@ -122,14 +125,39 @@ def info(path: Annotated[Path, Argument(help="A head's checkpoint, or a folder o
 def export(
     checkpoint: Head,
     out: Annotated[Path, Option("--out", "-o", help="The ONNX file to write.")] = Path("flow.onnx"),
+    detector: Annotated[
+        str | None, Option("--detector", "-d", help=f"{DETECTOR_HELP} Without it, the head alone.")
+    ] = None,
+    example: Annotated[Path | None, Option(help="A photo to trace and check the detector with.")] = None,
+    from_maps: Annotated[bool, Option("--from-maps", help="The graph takes the detector's feature maps.")] = False,
+    settings: Annotated[
+        list[str] | None, Option("--set", metavar="KEY=VALUE", help="A YOLO's conf, iou or max_det.")
+    ] = None,
     false_alarm_rate: Rate = DEFAULT_RATE,
 ) -> None:
-    """Write a head and its calibration as one ONNX file."""
+    """Write a detector with its head, or a head alone, as one ONNX file."""
     from detector_ood.api.head import OODHead
+    from detector_ood.api.wrap import wrap_with_ood
+    from detector_ood.cli.detectors import load_detector
+    from detector_ood.data import read_image
 
     check_output(out, GRAPH, ".onnx")
-    refuse_overwriting([out], [checkpoint])
-    head = OODHead.load(checkpoint)
-    head.export_onnx(out, false_alarm_rate)
-    inputs = ", ".join(f"{name} (N, {size})" for name, size in head.info.view_sizes.items())
-    print(f"Wrote {out}. Its inputs: {inputs}, labels (N).")
+    head, picture = OODHead.load(checkpoint), example and read_image(example)
+    try:
+        numbers = {key: (int if key == "max_det" else float)(text) for key, text in pairs(settings or []).items()}
+    except ValueError as error:
+        raise OODError(f"A setting should be a number, as in conf=0.3 ({error}).") from error
+    if detector:
+        wrap_with_ood(load_detector(detector, "cpu")[0], head, false_alarm_rate).export_onnx(
+            out, picture, from_maps=from_maps, **numbers
+        )
+    elif example or from_maps or settings:
+        raise OODError("--example, --from-maps and --set need the detector (--detector).")
+    else:
+        head.export_onnx(out, false_alarm_rate)
+    inputs = require("onnx").load(out).graph.input
+    shapes = (
+        f"{each.name} ({', '.join(axis.dim_param or str(axis.dim_value) for axis in each.type.tensor_type.shape.dim)})"
+        for each in inputs
+    )
+    print(f"Wrote {out}. Its inputs: {', '.join(shapes)}.")

@@ -58,8 +58,8 @@ def site_calibration(score: Score, boxes: Boxes) -> tuple[Calibration, Memory]:
     if score.fallback is not None:
         free = torch.cat([score.parts(part.views, score.known(part.labels), class_free=True).sum(1) for part in parts])
         class_free = Scored(free[keep], boxes.labels)
-    p_values = calibration(Scored(scores[keep], boxes.labels), class_free, own_group(score, boxes.labels))
-    return p_values, memory_of(score, boxes)
+    own = calibration(Scored(scores[keep], boxes.labels), class_free, own_group(score, boxes.labels))
+    return own, memory_of(score, boxes)
 
 
 def own_group(score: Score, labels: Tensor) -> Tensor:

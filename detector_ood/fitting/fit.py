@@ -130,7 +130,9 @@ def _score(material: Material, recipe: Recipe, setting: Setting) -> tuple[Score,
     prior = for_class_count(serving_terms(recipe.weights, boxes, setting, required_by=recipe), recipe, setting)
     fit = _cross_fit(boxes, stand_ins, prior, recipe, setting)
     relief, relieved = fit_relief(boxes[fit.held_out], fit.scores, prior, recipe.relief * recipe.has_terms)
-    rows, own = _counted(fit._replace(scores=relieved), boxes, note=True)
+    # A lone flow has not learnt from the twins, and on a detector's own training images the logits are too sharp.
+    every_nth = _EVERY_NTH_TWIN if recipe.has_terms else 1
+    rows, own = _counted(fit._replace(scores=relieved), boxes, True, every_nth)
     if class_free is None:
         return Score(fit.term_sum, None, calibration(own, None, covered), relief), boxes[rows], own.scores
     # One scale for both sums, so that log-likelihoods of all classes can be ranked together.
@@ -153,10 +155,10 @@ def _cross_fit(boxes: Boxes, stand_ins: Boxes, prior: Weights, recipe: Recipe, s
     return CrossFit(boxes, stand_ins, prior, recipe, setting).fit(trusted)
 
 
-def _counted(fit: Fit, boxes: Boxes, note: bool = False) -> tuple[Tensor, Scored]:
+def _counted(fit: Fit, boxes: Boxes, note: bool = False, every_nth: int = _EVERY_NTH_TWIN) -> tuple[Tensor, Scored]:
     """The held-out boxes that set the p-values, as rows of `boxes`."""
     is_twin = boxes.is_twin[fit.held_out]
-    keep = ~is_twin | (is_twin.cumsum(0) % _EVERY_NTH_TWIN == 0)
+    keep = ~is_twin | (is_twin.cumsum(0) % every_nth == 0)
     rows, scores = fit.held_out.nonzero()[keep, 0], fit.scores[keep]
     if not boxes.checked:
         keep = ~strays(about_normal(scores))

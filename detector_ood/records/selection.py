@@ -18,7 +18,7 @@ def familiar_rows(outcome: np.ndarray, scores: np.ndarray) -> np.ndarray:
 
 def fitting_rows(outcome: np.ndarray, scores: np.ndarray, seed: int) -> np.ndarray:
     """`familiar_rows`. Familiar objects get weak boxes too, so without labels some of those are drawn."""
-    drawn = np.random.default_rng(seed).random(len(scores)) < scores**2 / CONFIDENT
+    drawn = np.random.default_rng(seed).random(len(scores)) < scores**1.6 / CONFIDENT
     return familiar_rows(outcome, scores) | (drawn & (outcome == Outcome.UNLABELLED))
 
 

@@ -57,7 +57,8 @@ def review_page(
     if lost := sum(not photo for photo, _, _ in photos):
         if lost == len(photos):
             raise OODError(
-                f"The photos are no longer where the records say ({records.image_paths[images[0]]}). Give their folder and the detector."
+                f"The photos are no longer where the records say ({records.image_paths[images[0]]}). "
+                "Give their folder and the detector."
             )
         log.warning("%d of %d photos are not where the records say, so the page cannot show them", lost, len(photos))
     crops = {row: crop for _, _, own in photos for row, crop in own.items()}

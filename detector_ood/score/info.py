@@ -8,6 +8,7 @@ from detector_ood.core.conditions import Usual
 from detector_ood.core.defaults import MIN_CONFIDENCE
 from detector_ood.core.provenance import DetectorInfo
 from detector_ood.core.recipe import Recipe
+from detector_ood.core.views import LOGITS
 
 FORMAT_VERSION = 2
 
@@ -24,6 +25,13 @@ class HeadInfo(Struct, frozen=True):
     taught_names: list[str] = []  # of the unknown examples
     conditions: dict[str, Usual] = {}  # of the images that it was fitted or calibrated on
     format_version: int = FORMAT_VERSION
+
+    @property
+    def label_limit(self) -> int | None:
+        """A head that was fitted on bare tensors may not have seen the detector's last classes."""
+        if self.detector:
+            return len(self.class_names)
+        return max(self.view_sizes[LOGITS], len(self.class_names)) if LOGITS in self.view_sizes else None
 
     def classes_outside(self, covered: Sequence[bool]) -> list[str]:
         """The names of the labels that are not covered, less the background and placeholders."""

@@ -5,17 +5,20 @@ from collections.abc import Collection, Mapping
 import torch
 from torch import Tensor, nn
 
+from detector_ood.core.tracing import is_compiling
 from detector_ood.core.views import SIZE, finite_rows, needs_encoder
 from detector_ood.score.calibration import Calibration
 from detector_ood.score.lesson import TAUGHT, Lesson
 from detector_ood.score.relief import Relief
 from detector_ood.score.sum import TermSum
 
-LOWEST = -1e30  # the log-likelihood of a box whose views are not finite, or so far out that the density underflows
+LOWEST = -1e30  # the log-likelihood of a box whose views are not finite or far out, or whose label the detector lacks
 
 
 class Score(nn.Module):
     """`fallback` judges the labels that `sum` has no class for, by terms that need no box of the class."""
+
+    label_limit: int | None = None  # the detector's number of labels, if that is known
 
     def __init__(
         self,
@@ -74,13 +77,16 @@ class Score(nn.Module):
 
     def forward(self, views: Mapping[str, Tensor], labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """(N,) log-likelihoods, (N,) p-values, and (N, V) the views' parts, from (N, D) views and (N,) labels."""
+        is_label = labels >= 0 if self.label_limit is None else (labels >= 0) & (labels < self.label_limit)
         labels, views = self.known(labels), {name: views[name] for name in (*self.view_names, SIZE) if name in views}
         parts = self.parts(views, labels)
         total = parts.sum(1)
-        total = total.masked_fill(~(finite_rows(views) & (total > LOWEST)), LOWEST)  # a maximum may have dropped a NaN
+        total = total.masked_fill(
+            ~(finite_rows(views) & (total > LOWEST) & is_label), LOWEST
+        )  # a maximum may have dropped a NaN
         return total, self.calibration(total, labels), parts
 
 
 def _runs_eagerly() -> bool:
     """Only then may a step be skipped for the boxes at hand: a graph has to serve all."""
-    return not (torch.jit.is_tracing() or getattr(torch.compiler, "is_compiling", bool)())
+    return not (torch.jit.is_tracing() or is_compiling())

@@ -16,10 +16,11 @@ from detector_ood.core.scores import Scores
 
 log = logging.getLogger(__name__)
 
-_EVERY_NTH_FRAME, _WINDOW = 4, 10  # so a change has filled the window after 40 frames
+_EVERY_NTH_FRAME, _WINDOW = 2, 20  # so a change has filled the window after 40 frames
 _LEAST_DEVIATION = dict(zip(NAMES[2:], (0.15, 0.03, 0.06, 0.05, 0.05), strict=True))  # for a fit from one still camera
-_SLACK, _BEYOND = 1.0, 0.75  # in deviations: for a stream of ever new scenes, and past the fit's range for a still one
-_OTHER_SCENE = 2.0
+_SLACK = 0.5  # deviations that a stream of ever new scenes may be off by
+_BEYOND = {"sharpness": 0.6}  # deviations past the fit's range for a single scene, where that is not 1.5
+_OTHER_SCENE, _EVIDENCE = 1.5, 0.6  # a distance in deviations; the power of their number by which scenes count
 _SIZE_SLACK = math.log(1.2)
 _CONFIDENT, _MIN_OBJECTS, _MOST_FLAGGED = 0.5, 20, 0.5
 _CALIBRATE = "If it is here to stay, calibrate the head on these images."
@@ -61,7 +62,7 @@ class Monitor:
         """One frame's conditions, its confident boxes, and how many of those are flagged."""
         with self._lock:
             self._window.append(sample)
-            is_due = not self._has_logged and self._frames // _EVERY_NTH_FRAME % 2 == 0
+            is_due = not self._has_logged and self._frames // _EVERY_NTH_FRAME % 4 == 0
         if is_due and self.drifted:
             with self._lock:
                 is_first, self._has_logged = not self._has_logged, True
@@ -95,9 +96,12 @@ class Monitor:
             scenes = _scene_count(np.array(list(standard.values())).reshape(-1, _WINDOW).T)
             for name, values in standard.items():
                 if len(values := np.sort(values[np.isfinite(values)])) > _WINDOW / 2:
-                    middle = float(values[2:-2].mean())
+                    middle = float(values[3:-3].mean())
                     extreme = abs((usual[name].highest if middle > 0 else usual[name].lowest) - usual[name].mean)
-                    allowed = _SLACK + (max(extreme / deviations[name], 2) + _BEYOND - _SLACK) / math.sqrt(scenes)
+                    allowed = (
+                        _SLACK
+                        + (max(extreme / deviations[name], 2) + _BEYOND.get(name, 1.5) - _SLACK) / scenes**_EVIDENCE
+                    )
                     drifts[_KIND_OF[name]] = max(drifts[_KIND_OF[name]], middle / allowed, key=abs)
             if "long_side" in usual:  # another aspect moves one side only
                 sides = [_beyond(float(np.median(columns[name])), usual[name]) / _SIZE_SLACK for name in NAMES[:2]]

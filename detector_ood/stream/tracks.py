@@ -19,7 +19,7 @@ from detector_ood.core.errors import OODError
 NO_ID = -1
 MAX_GAP = 90  # frames; three times as long as trackers usually wait for a lost object
 _HORIZON = 300  # frames that the mean remembers
-_EARLY_MARGIN, _ALLOWANCE = 1.0, 0.0
+_EARLY_MARGIN = 0.8
 _CALM = 0.5  # a flagged track is let go only once its mean is this ordinary
 _MEAN, _FRAMES, _LAST_SEEN, _FLAGGED, _PEAK = range(5)
 
@@ -49,7 +49,7 @@ class Tracks:
         head.score.calibration.check_rate(false_alarm_rate)
         self.false_alarm_rate, self.max_gap = false_alarm_rate, max_gap
         strongest = -NormalDist().inv_cdf(head.score.calibration.lowest_rate)
-        usual = _ALLOWANCE - NormalDist().inv_cdf(false_alarm_rate)
+        usual = -NormalDist().inv_cdf(false_alarm_rate)
         # A head with few boxes has no low p-values, yet a track with its lowest must be flagged in time.
         self.threshold = min(usual, strongest - _margin(10)) if threshold is None else threshold
         self.reset()
@@ -67,11 +67,15 @@ class Tracks:
 
         A box whose id is None, NaN or negative is judged alone, and so is every box if `track_ids` is None.
         """
-        p = torch.as_tensor(p_values).detach().cpu().double().reshape(-1)
+        given = torch.as_tensor(p_values).detach().cpu().double().reshape(-1)
         ids = (
-            [NO_ID] * len(p) if track_ids is None else track_ids.tolist() if hasattr(track_ids, "tolist") else track_ids
+            [NO_ID] * len(given)
+            if track_ids is None
+            else track_ids.tolist()
+            if hasattr(track_ids, "tolist")
+            else track_ids
         )
-        evidence, p = -torch.special.ndtri(p.clamp(1e-9, 0.99)).numpy(), p.numpy()
+        evidence, p = -torch.special.ndtri(given.clamp(1e-9, 0.99)).numpy(), given.numpy()
         if len(ids) != len(p) or (len(p) and not 0 <= p.min() <= p.max() <= 1):
             raise OODError(
                 f"Give one track id and one p-value from 0 to 1 for each box, not {len(ids)} ids and {p[:3]}, ..."

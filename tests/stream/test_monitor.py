@@ -65,7 +65,7 @@ def test_an_empty_scene_and_a_few_unknowns_are_no_drift_but_a_flood_of_flags_is(
     assert not monitor.drifted
     usual = [head.info.conditions[name].mean for name in NAMES]
     for boxes, flagged, moved in ((3, 3, []), (30, 4, []), (30, 25, ["share flagged"])):
-        for _ in range(10):
+        for _ in range(20):
             monitor.add(np.array([*usual, boxes, flagged]))
         assert monitor.moved == moved
 
