@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 from PIL import Image
 from torch import Tensor, nn
 from torchvision.models.detection import FCOS, RetinaNet
@@ -109,6 +110,10 @@ class TorchvisionAdapter(Adapter):
         heads = getattr(self.detector, "roi_heads", None)
         if heads is None or heads.has_mask() or heads.has_keypoint():
             return None
+        if type(self.detector).forward is not GeneralizedRCNN.forward and example is None:
+            raise OODError(
+                f"{type(self.detector).__name__} has its own `forward`. Give an example to check the graph on."
+            )
         if settings:
             raise OODError(f"torchvision takes no {listing(settings)} here. Set the detector's own thresholds.")
         pixels = example[0] if isinstance(example, Sequence) or getattr(example, "ndim", 0) == 4 else example
@@ -119,7 +124,16 @@ class TorchvisionAdapter(Adapter):
         pixels, capture = pixels.detach().float().cpu(), partial(Capture, [], self.label_count, twin._taps(), views)
         notes = {"colours": "RGB", "layout": "CHW", "white": self._white, "resize": "none"}
         find, axes = partial(find_with_rcnn, twin.detector, capture), {"pixels": {1: "height", 2: "width"}}
-        return Whole(twin.detector, find, {"pixels": pixels}, axes, notes, lambda: twin.detector([pixels])[0]["scores"])
+
+        def expected() -> Tensor:
+            [found] = twin.detector([pixels])
+            if not len(found["boxes"]) and type(self.detector).forward is not GeneralizedRCNN.forward:
+                raise OODError(
+                    "The detector has its own `forward`, so the graph is checked. Give an example with boxes."
+                )
+            return torch.cat([found["scores"][:, None], found["boxes"]], 1)
+
+        return Whole(twin.detector, find, {"pixels": pixels}, axes, notes, expected)
 
     def attach(self, output: Any, scores: Sequence[Scores]) -> Any:
         return [kept | each.fields() for kept, each in zip(output, scores, strict=True)]

@@ -216,8 +216,8 @@ class TransformersAdapter(Adapter):
             "colours": "RGB",
             "layout": "NCHW",
             "white": 1,
-            "resize": self.preparation["size"],
-            "pad_size": self.preparation["pad_size"],
+            "resize": {side: each for side, each in dict(self.processor.size).items() if each},
+            "is_padded": self.preparation["pad_size"] != "None",
             **own,
         }
         return Whole(twin.detector, find, inputs, axes, notes, lambda: find(*inputs.values()).scores)

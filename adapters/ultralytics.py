@@ -23,7 +23,7 @@ from detector_ood.capture.wrapped import Scorer, Scoring, twin_of
 from detector_ood.core.detections import letterboxed, scaled
 from detector_ood.core.errors import OODError
 from detector_ood.core.scores import TRACK_FIELD, Scores
-from detector_ood.core.tracing import refuse_tracing
+from detector_ood.core.tracing import refusal, refuse_tracing
 from detector_ood.stream.glimpses import Glimpses
 from detector_ood.stream.tracks import NO_ID, Tracks
 from detector_ood_adapters.ultralytics_graph import classifiers, whole_ultralytics
@@ -172,7 +172,9 @@ class _ScoredModel(Scoring, _CapturingModel):
 
     def export(self, format: str = "torchscript", **settings: Any) -> str:
         """Writes `NAME.ood.onnx` beside the weights, with NMS and the fields, for any batch and image size."""
-        unneeded = ("imgsz", "batch", "dynamic", "nms", "simplify", "opset", "device", "verbose")
+        # The graph takes any batch and size, and runs anywhere.
+        met: dict[str, Any] = dict.fromkeys(("imgsz", "batch", "dynamic", "simplify", "device", "verbose"), ...)
+        met |= {"nms": True, "opset": 17, "half": False, "int8": False}
         if str(format).lower() != "onnx":
             raise OODError(
                 f"The format {format!r} would lose the flags. Use format='onnx', or export the bare detector."
@@ -184,11 +186,14 @@ class _ScoredModel(Scoring, _CapturingModel):
         path = str(
             Path(self.ood_adapter.detector.ckpt_path or self.ood_adapter.detector.model_name).with_suffix(".ood.onnx")
         )
-        self.export_onnx(
-            path,
-            **{name: each for name, each in settings.items() if name not in unneeded and each not in (None, False)},
-        )
+        self.export_onnx(path, **{name: each for name, each in settings.items() if met.get(name) not in (..., each)})
         return path
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        """torch's exporter calls `train(False)`, which Ultralytics would take for a request to start training."""
+        if args and isinstance(args[0], bool):
+            raise refusal()
+        return super().train(*args, **kwargs)  # type: ignore[misc]
 
     def ood_on_tracked(self, tracker: Any, result: Results, untracked: Tensor, found: Detections) -> None:
         """What we keep of a camera lives on its tracker, and starts afresh when that does."""

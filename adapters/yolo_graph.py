@@ -22,6 +22,8 @@ class Nms(NamedTuple):
         if strange := settings.keys() - self._fields:
             raise OODError(f"There is no setting {listing(strange)}. Choose from {listing(self._fields)}.")
         changed = self._replace(**settings)
+        if not (0 <= changed.conf < 1 and 0 <= (changed.iou or 0) <= 1 and changed.max_det >= 1):
+            raise OODError(f"`conf` and `iou` are shares between 0 and 1, and `max_det` is at least 1, not {settings}.")
         return changed._replace(iou=None) if self.iou is None else changed
 
 

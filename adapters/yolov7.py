@@ -198,6 +198,11 @@ class WrappedYOLOv7(WrappedDetector):
         self.ood_adapter.check_eval_mode()
         return self.ood_adapter.forward(self.ood_scorer.views, *args, **kwargs)
 
+    def fuse(self) -> "WrappedYOLOv7":
+        """The detector's own would hand back the bare model."""
+        self.detector.fuse()
+        return self
+
     def run_nms(self, nms: Nms, prediction: Tensor, *args: Any, **kwargs: Any) -> tuple[list[Tensor], list[Scores]]:
         """`nms(prediction, *args, **kwargs)`, and for each image the scores of the boxes that it kept."""
         return super().forward(nms, prediction, *args, **kwargs)

@@ -235,13 +235,11 @@ def graph() -> Iterator[str]:
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
-    for name in ("YOLOv5n", "YOLO11n", "aquarium Faster R-CNN", "DETR"):
+    for name in ("YOLOv5n", "YOLO11n", "DETR"):
         with torch.no_grad(), TemporaryDirectory() as folder:
             model, _ = MODELS[name][0]()
-            pixels = PIXELS[0] if "R-CNN" in name else PIXELS[:1]
-            wrap_with_ood(model, full_size_head(model)).export_onnx(
-                whole := f"{folder}/whole.onnx", [pixels] if "R-CNN" in name else pixels
-            )
+            pixels = PIXELS[:1]
+            wrap_with_ood(model, full_size_head(model)).export_onnx(whole := f"{folder}/whole.onnx", pixels)
             onnx.utils.extract_model(
                 whole, bare := f"{folder}/bare.onnx", ["pixels"], ["boxes", "scores", "labels"], check_model=False
             )

@@ -110,10 +110,9 @@ def model_graph(
 
 def _check_same_boxes(adapter: Adapter, whole: Whole) -> None:
     """The graph has its own copy of the stock post-processing, which a subclass may have changed."""
-    ours, theirs = (
-        each.float().cpu().sort().values for each in (whole.find(*whole.inputs.values()).scores, whole.expected())
-    )
-    if ours.shape != theirs.shape or not torch.allclose(ours, theirs, atol=2e-3):
+    kept, theirs = whole.find(*whole.inputs.values()), whole.expected().float().cpu()
+    ours = kept.scores if theirs.dim() == 1 else torch.cat([kept.scores[:, None], kept.boxes], 1)
+    if ours.shape != theirs.shape or not torch.allclose(ours.sort(0).values, theirs.sort(0).values, 1e-3, 2e-3):
         raise OODError(
             f"On the example, the graph gives other boxes than this {type(adapter.detector).__name__} does "
             f"({len(ours)} and {len(theirs)}). Export it from the CPU in float32. If it has its own post-processing, "

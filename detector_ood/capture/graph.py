@@ -33,7 +33,7 @@ class Whole(NamedTuple):
     inputs: Mapping[str, Tensor]  # an example
     axes: Mapping[str, Mapping[int, str]]  # those of the inputs that may vary
     preparation: Mapping[str, Any]  # how an image becomes the input
-    expected: Callable[[], Tensor]  # the confidences that the detector itself gives for the example
+    expected: Callable[[], Tensor]  # the detector's own (N,) confidences for the example, or (N, 5) with corners
 
 
 def pooled(feature_map: Tensor, shares: Tensor, image: Tensor) -> Tensor:

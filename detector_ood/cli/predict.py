@@ -97,8 +97,8 @@ def predict_files(
     videos, files = ([each for each in files if _moves(each) == moves] for moves in (True, False))
     films = [Outputs.of(out, name.removesuffix(_MARK)) for name in _picture_names(videos)]
     refuse_overwriting([each.video for each in films], videos)
-    for each in films:
-        each.check()
+    for each, video in zip(films, videos, strict=True):
+        each.check(video)
     pictures = [out / name for name in _picture_names(files)]
     refuse_overwriting([*pictures, listing], [*files, flow])
     PREDICTIONS.check(listing)

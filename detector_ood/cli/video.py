@@ -49,7 +49,10 @@ def predict_video(source: Path, scorer: HeadScorer, outputs: Outputs, min_confid
     tracker, tracks, glimpses = Tracker(min_confidence), Tracks(scorer.head, scorer.false_alarm_rate), Glimpses()
     scorer.monitor.reset()
     with opened_video(source) as (container, stream), _stoppable() as stop, ThreadPoolExecutor(1) as reader:
-        writer, frames = VideoWriter(outputs, stream.guessed_rate or 30), _frames(container, stream)
+        writer, frames = (
+            VideoWriter(outputs, str(source.absolute()), stream.guessed_rate or 30),
+            _frames(container, stream),
+        )
         coming = reader.submit(next, frames, None)
         try:
             with tqdm(total=stream.frames or None, desc=printable(source.name), unit="frame", disable=None) as progress:
@@ -66,13 +69,17 @@ def predict_video(source: Path, scorer: HeadScorer, outputs: Outputs, min_confid
                         ids,
                         strict=True,
                     )
-                    shown = [(replace(box, is_ood=verdict), track) for box, verdict, track in boxes if track != NO_ID]
+                    shown = [
+                        (replace(box, is_ood=verdict), track)
+                        for box, verdict, track in boxes
+                        if track != NO_ID or box.confidence >= min_confidence
+                    ]
                     writer.write(Frame(image, seconds, [box for box, _ in shown], [track for _, track in shown]))
                     progress.update()
         finally:
             writer.close()
-    summary = f"{source.name}: {writer.verdicts[False]} familiar and {writer.verdicts[True]} unknown tracks"
-    print(printable(f"{summary}, in {outputs.video} and {outputs.lines}"))
+    counts = ", ".join(f"{count:,} {kind}" for kind, count in writer.counts.items())
+    print(printable(f"{source.name}: {counts}. See {outputs.video} and {outputs.lines}"))
     if stop.is_set():
         raise KeyboardInterrupt
 

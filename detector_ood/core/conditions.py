@@ -54,7 +54,7 @@ class Usual(Struct, frozen=True, array_like=True):
 def usual_conditions(images: np.ndarray | None) -> dict[str, Usual]:
     columns: Sequence[np.ndarray] = () if images is None else [each[np.isfinite(each)] for each in images.T]
     return {
-        name: Usual(float(each.mean()), float(each.std()), *np.quantile(each, [0.01, 0.99]).tolist())
+        name: Usual(float(each.mean()), float(each.std()), *np.quantile(each, [0.005, 0.995]).tolist())
         for name, each in zip(NAMES, columns, strict=False)
         if len(each) >= _MIN_IMAGES
     }

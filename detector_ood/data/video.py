@@ -16,7 +16,7 @@ from detector_ood.data.dataset import DatasetBuilder
 from detector_ood.data.held import Held
 from detector_ood.data.images import read_image
 
-VIDEO_SUFFIXES = (".mp4", ".m4v", ".mov", ".mkv", ".avi", ".webm", ".mpg", ".mpeg", ".mts", ".wmv")
+VIDEO_SUFFIXES = (".mp4", ".m4v", ".mov", ".mkv", ".avi", ".webm", ".mpg", ".mpeg", ".mts", ".ts", ".wmv")
 FRAMES_PER_SECOND = 5  # that a data set takes of a video; its neighbours would add little
 _CONTAINERS = "mov,mp4,matroska,webm,avi,mpeg,mpegts,asf"  # a playlist in disguise could make FFmpeg open anything
 _AT = "#t="
@@ -54,7 +54,7 @@ def opened_video(path: StrPath) -> Iterator[tuple[Any, Any]]:
             yield container, container.streams.video[0]
     except av.FFmpegError as error:
         raise OODError(
-            f"{path} cannot be read as a video ({error.strerror}). Check the path, or convert it."
+            f"{path} cannot be read as a video, or not to its end ({error.strerror}). Convert it."
         ) from error
 
 

@@ -12,9 +12,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 from PIL import Image
 
-from detector_ood.core.errors import require
+from detector_ood.core.errors import OODError, require
 from detector_ood.core.outputs import PICTURE, TRACKS
 from detector_ood.reports.pictures import Box, annotated, as_jpeg
 from detector_ood.stream.tracks import MAX_GAP, NO_ID
@@ -38,9 +39,15 @@ class Outputs(NamedTuple):
     def of(cls, folder: Path, stem: str) -> "Outputs":
         return cls(*(folder / f"{stem}{end}" for end in (".ood.mp4", ".tracks.jsonl", ".crops")))
 
-    def check(self) -> None:
+    def check(self, source: Path) -> None:
         PICTURE.check(self.video)
         TRACKS.check(self.lines)
+        if (
+            self.lines.exists()
+            and (first := self.lines.read_bytes().partition(b"\n")[0])
+            and json.dumps(str(source.absolute())).encode() not in first
+        ):
+            raise OODError(f"{self.lines} has the tracks of another video, which would be lost. Choose another folder.")
         for crop in self.crops.glob("[0-9]*.jpg"):
             PICTURE.check(crop)
 
@@ -64,11 +71,17 @@ class _Track:
             self.best = number, box, frame.image.crop((left, top, max(right, left + 1), max(bottom, top + 1)))
 
 
+def _numbered(frame: Frame) -> list[Box]:
+    pairs = zip(frame.boxes, frame.track_ids, strict=True)
+    return [box if track == NO_ID else replace(box, label=f"{box.label} #{track}") for box, track in pairs]
+
+
 class VideoWriter:
     """`close` finishes both files. The video is in fragments, so all but its end plays even after a kill."""
 
-    def __init__(self, outputs: Outputs, rate: Any) -> None:
-        self.outputs, self.verdicts = outputs, Counter[bool]()
+    def __init__(self, outputs: Outputs, source: str, rate: Any) -> None:
+        self.outputs, self._source = outputs, source
+        self.counts = Counter({"frames": 0, "familiar tracks": 0, "unknown tracks": 0})
         self._av, self._rate = require("av", extra="video"), rate
         self._queue: queue.Queue[Frame | None] = queue.Queue(8)
         self._tracks: dict[int, _Track] = {}
@@ -109,11 +122,16 @@ class VideoWriter:
             container.metadata["comment"] = PICTURE.marks[0].decode()
             stream, ticks = self._stream(container, first.image.size), -1
             for number, frame in enumerate(chain([first], others)):
-                picture = self._av.VideoFrame.from_ndarray(np.asarray(annotated(frame.image, frame.boxes)), "rgb24")
+                picture = self._av.VideoFrame.from_ndarray(
+                    np.asarray(annotated(frame.image, _numbered(frame))), "rgb24"
+                )
                 picture.time_base = Fraction(1, _TICKS)
                 picture.pts = ticks = max(round((frame.seconds - first.seconds) * _TICKS), ticks + 1)
                 container.mux(stream.encode(picture))
+                self.counts["frames"] += 1
                 for box, track in zip(frame.boxes, frame.track_ids, strict=True):
+                    if track == NO_ID and box.is_ood:
+                        self.counts["unknown boxes outside any track"] += 1
                     if track != NO_ID:
                         self._tracks.setdefault(track, _Track((number, frame.seconds))).add(number, frame, box)
                 lines.writelines(
@@ -139,9 +157,16 @@ class VideoWriter:
         assert track.best
         (best_frame, box, crop), path = track.best, self.outputs.crops / f"{number}.jpg"
         path.write_bytes(as_jpeg(crop))
-        self.verdicts[track.is_ood] += 1
+        self.counts[
+            "unknown tracks"
+            if track.is_ood
+            else "familiar tracks"
+            if box.ood_p_value < 1
+            else "tracks too weak to judge"
+        ] += 1
         line = {
             "track": number,
+            "source": self._source,
             "label": track.labels.most_common(1)[0][0],
             "is_ood": track.is_ood,
             "looks_like": box.looks_like,

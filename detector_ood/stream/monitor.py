@@ -21,6 +21,7 @@ _LEAST_DEVIATION = dict(zip(NAMES[2:], (0.15, 0.03, 0.06, 0.05, 0.05), strict=Tr
 _SLACK = 0.5  # deviations that a stream of ever new scenes may be off by
 _BEYOND = {"sharpness": 0.6}  # deviations past the fit's range for a single scene, where that is not 1.5
 _OTHER_SCENE, _EVIDENCE = 1.5, 0.6  # a distance in deviations; the power of their number by which scenes count
+_CUT, _FARTHEST = 2.0, 3.0  # with several scenes, one odd image of the fit no longer widens the range
 _SIZE_SLACK = math.log(1.2)
 _CONFIDENT, _MIN_OBJECTS, _MOST_FLAGGED = 0.5, 20, 0.5
 _CALIBRATE = "If it is here to stay, calibrate the head on these images."
@@ -48,13 +49,13 @@ class Monitor:
         """Start afresh, and log the next drift again."""
         with self._lock:
             self._window: deque[np.ndarray] = deque(maxlen=_WINDOW)
-            self._frames, self._has_logged = 0, False
+            self._calls, self._frames, self._added, self._has_logged = 0, 0, 0, False
 
     def observe(self, batch: Sequence[Detections], scores: Sequence[Scores]) -> None:
         with self._lock:
-            first, self._frames = self._frames, self._frames + len(batch)
-        for frame, (found, own) in enumerate(zip(batch, scores, strict=True), first):
-            if frame % _EVERY_NTH_FRAME == 0:
+            call, self._calls, self._frames = self._calls, self._calls + 1, self._frames + len(batch)
+        for turn, (found, own) in enumerate(zip(batch, scores, strict=True), call):
+            if turn % _EVERY_NTH_FRAME == 0:  # so each place in a batch has its turn
                 p_values = own.p_value[found.scores >= _CONFIDENT].cpu().numpy()
                 self.add(np.append(conditions_of(found), [len(p_values), np.count_nonzero(p_values <= DEFAULT_RATE)]))
 
@@ -62,7 +63,8 @@ class Monitor:
         """One frame's conditions, its confident boxes, and how many of those are flagged."""
         with self._lock:
             self._window.append(sample)
-            is_due = not self._has_logged and self._frames // _EVERY_NTH_FRAME % 4 == 0
+            self._added += 1
+            is_due = not self._has_logged and self._added % 4 == 0
         if is_due and self.drifted:
             with self._lock:
                 is_first, self._has_logged = not self._has_logged, True
@@ -100,18 +102,26 @@ class Monitor:
                     extreme = abs((usual[name].highest if middle > 0 else usual[name].lowest) - usual[name].mean)
                     allowed = (
                         _SLACK
-                        + (max(extreme / deviations[name], 2) + _BEYOND.get(name, 1.5) - _SLACK) / scenes**_EVIDENCE
+                        + (
+                            np.clip(extreme / deviations[name], 2, _FARTHEST if scenes > 2 else None)
+                            + _BEYOND.get(name, 1.5)
+                            - _SLACK
+                        )
+                        / scenes**_EVIDENCE
                     )
-                    drifts[_KIND_OF[name]] = max(drifts[_KIND_OF[name]], middle / allowed, key=abs)
+                    drifts[_KIND_OF[name]] = max(drifts[_KIND_OF[name]], float(middle / allowed), key=abs)
             if "long_side" in usual:  # another aspect moves one side only
                 sides = [_beyond(float(np.median(columns[name])), usual[name]) / _SIZE_SLACK for name in NAMES[:2]]
                 drifts["input size"] = min(sides, key=abs) if sides[0] * sides[1] > 0 else 0.0
+                drifts["sharpness"] *= abs(drifts["input size"]) <= 1  # it follows from the size
             drifts["share flagged"] = share / _MOST_FLAGGED if boxes.mean() * scenes >= _MIN_OBJECTS else 0.0
         named = {kind.replace(" ", "_") + "_drift": value for kind, value in drifts.items()}
         return {"frames": frames, "share_flagged": share, **named}
 
     def __repr__(self) -> str:
         figures, moved = self.figures, self.moved
+        if len(self._window) < _WINDOW:
+            return f"Too early to tell, after {self._frames} of {_WINDOW * _EVERY_NTH_FRAME} frames."
         if not moved:
             blind = "" if self._head.info.conditions else " Calibrate this head, and the pictures are watched too."
             return (
@@ -141,6 +151,7 @@ def _beyond(value: float, usual: Usual) -> float:
 
 
 def _scene_count(standard: np.ndarray) -> int:
-    """How many of the (frames, conditions) are unlike all that came before."""
+    """How many of the (frames, conditions) follow a cut and are unlike all before. One long shot is one scene."""
     distances = np.sqrt(np.square(np.nan_to_num(standard[:, None] - standard)).sum(2))
-    return len(standard) - int(np.tril(distances < _OTHER_SCENE, -1).any(1).sum())
+    is_new = ~np.tril(distances < _OTHER_SCENE, -1).any(1)[1:]
+    return 1 + int((is_new & (distances.diagonal(1) > _CUT)).sum())

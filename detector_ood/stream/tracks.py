@@ -47,6 +47,8 @@ class Tracks:
                 f"`Tracks` takes the head, as `fit_ood` or `OODHead.load` gives it, and not a {type(head).__name__}."
             )
         head.score.calibration.check_rate(false_alarm_rate)
+        if max_gap < 0 or not math.isfinite(threshold or 0):
+            raise OODError(f"`max_gap` counts frames and `threshold` is a number, not {max_gap} and {threshold}.")
         self.false_alarm_rate, self.max_gap = false_alarm_rate, max_gap
         strongest = -NormalDist().inv_cdf(head.score.calibration.lowest_rate)
         usual = -NormalDist().inv_cdf(false_alarm_rate)
@@ -67,19 +69,12 @@ class Tracks:
 
         A box whose id is None, NaN or negative is judged alone, and so is every box if `track_ids` is None.
         """
-        given = torch.as_tensor(p_values).detach().cpu().double().reshape(-1)
-        ids = (
-            [NO_ID] * len(given)
-            if track_ids is None
-            else track_ids.tolist()
-            if hasattr(track_ids, "tolist")
-            else track_ids
-        )
+        given = torch.as_tensor(() if p_values is None else p_values).detach().cpu().double().reshape(-1)
         evidence, p = -torch.special.ndtri(given.clamp(1e-9, 0.99)).numpy(), given.numpy()
-        if len(ids) != len(p) or (len(p) and not 0 <= p.min() <= p.max() <= 1):
-            raise OODError(
-                f"Give one track id and one p-value from 0 to 1 for each box, not {len(ids)} ids and {p[:3]}, ..."
-            )
+        if len(ids := _plain_ids(track_ids, len(p))) != len(p):
+            raise OODError(f"Give one track id and one p-value for each box, not {len(ids)} and {len(p)}.")
+        if len(p) and not 0 <= p.min() <= p.max() <= 1:
+            raise OODError(f"P-values lie between 0 and 1, but these go from {p.min()} to {p.max()}.")
         self._frame += 1
         if self._frame % 32 == 0:
             self._forget()
@@ -103,7 +98,7 @@ class Tracks:
 
     def _slot_of(self, track: Any) -> int:
         """Slot 0 takes the boxes without an id."""
-        if track is None or (not isinstance(track, str) and not track >= 0):
+        if track is None or (isinstance(track, int | float) and not track >= 0):
             return 0
         slot = self._slots.setdefault(track, len(self._slots) + 1)
         if slot == self._state.shape[1]:
@@ -141,6 +136,15 @@ class Tracks:
             )
         self.threshold = float(sorted(peaks)[-allowed])
         return self
+
+
+def _plain_ids(track_ids: Any, count: int) -> list[Any]:
+    """As Python's own values: a tensor would never equal the one of the frame before."""
+    if track_ids is None:
+        return [NO_ID] * count
+    if hasattr(track_ids, "reshape"):
+        return track_ids.reshape(-1).tolist()
+    return [each.item() if hasattr(each, "item") else each for each in track_ids]
 
 
 def _margin(frames: Any) -> Any:

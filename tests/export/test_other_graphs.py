@@ -57,7 +57,7 @@ def test_a_label_that_the_detector_lacks_is_flagged(head):
 def test_a_detector_with_its_own_post_processing_is_refused(head, detector, tmp_path):
     class Choosy(FasterRCNN):
         def forward(self, images):
-            return [{name: values[:2] for name, values in each.items()} for each in super().forward(images)]
+            return [each | {"boxes": each["boxes"] + 5} for each in super().forward(images)]
 
     detector.__class__ = Choosy
     with pytest.raises(OODError, match="other boxes"):

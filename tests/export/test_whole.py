@@ -129,6 +129,8 @@ def test_ultralytics_also_through_its_own_export(name, tmp_path, monkeypatch):
     ]
     assert len(graph["scores"]) == 40
     assert_same(graph, [each | STEP for each in expected])
+    with pytest.raises(OODError, match="export_onnx"):
+        model.train(False)
     for options in ({}, {"format": "engine"}, {"format": "onnx", "half": True}):
         with pytest.raises(OODError, match=r"lose the flags|no setting 'half'"):
             model.export(**options)

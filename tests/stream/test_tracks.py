@@ -99,3 +99,10 @@ def test_a_second_network_sees_few_frames_of_a_track():
         )
         assert view[0] > 0
     assert torch.stack(looks).sum(0).tolist() == [6, 100]
+
+
+@pytest.mark.parametrize("ids", [lambda: list(torch.tensor([7])), lambda: [("left", 7)], lambda: np.array([[7]])])
+def test_an_id_is_the_same_in_every_frame_whatever_its_type(head, ids):
+    tracks = Tracks(head)
+    assert [bool(tracks.update(ids(), [0.02])[0]) for _ in range(12)][::11] == [False, True]
+    assert not len(tracks.update(np.zeros(0, int), None))  # supervision's, for a frame without tracks
