@@ -120,9 +120,13 @@ class OODHead:
         if len(labels) <= _CHUNK:
             with full_precision():
                 return self.score(views, labels)
-        spans = (slice(start, start + _CHUNK) for start in range(0, len(labels), _CHUNK))
-        chunks = [self._scored({name: view[span] for name, view in views.items()}, labels[span]) for span in spans]
-        return tuple(map(torch.cat, zip(*chunks, strict=True)))
+        # Filled in place: small results that are kept between large steps would pin gigabytes of freed memory.
+        whole = torch.empty(len(labels)), torch.empty(len(labels)), torch.empty(len(labels), len(self.score.view_names))
+        for span in (slice(start, start + _CHUNK) for start in range(0, len(labels), _CHUNK)):
+            own = self._scored({name: view[span] for name, view in views.items()}, labels[span])
+            for column, values in zip(whole, own, strict=True):
+                column[span] = values
+        return whole
 
     def calibrate(self, source: Any, data: Any = None, *, split: str | None = None) -> "OODHead":
         """Reset the p-values from familiar boxes of a new site. The log-likelihoods stay as they are.

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from detector_ood.core.fitted import Fitted
 from detector_ood.score.memory import unit
+from detector_ood.terms.parts.term import dot
 
 _LEAST_KEPT = 0.1
 
@@ -25,7 +26,7 @@ class Relief(Fitted):
         return torch.cat([unit(views[name]) for name in self.view_names], 1)
 
     def forward(self, views: Mapping[str, Tensor], parts: Tensor) -> Tensor:
-        return relieved(parts, self.features(views) @ self.direction + self.bias)
+        return relieved(parts, dot(self.features(views), self.direction) + self.bias)
 
 
 def relieved(parts: Tensor, relief: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from detector_ood.core.recipe import Recipe
 from detector_ood.core.views import JOINT, SIZE, Source, view
 from detector_ood.score.standardiser import Standardiser, log_tail
 from detector_ood.score.view_terms import ViewTerms
-from detector_ood.terms.parts.term import Familiar, Reading, Setting
+from detector_ood.terms.parts.term import Familiar, Reading, Setting, dot
 
 _MAX_ROWS = 40_000  # a covariance gains nothing from more
 
@@ -95,7 +95,7 @@ class TermSum(Fitted):
         return parts * (1 - self.is_costly * ~self.in_doubt(parts)[:, None]) if self.asks_in_doubt else parts
 
     def in_doubt(self, parts: Tensor) -> Tensor:
-        return parts @ (1 - self.is_costly) <= self.doubt_below
+        return dot(parts, 1 - self.is_costly) <= self.doubt_below
 
     def forward(self, views: Mapping[str, Tensor], labels: Tensor) -> Tensor:
         """(N, V): each view's part of the sum."""

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import softplus
 
 from detector_ood.terms.parts.logit_term import FAR, LogitTerm
-from detector_ood.terms.parts.term import Familiar, Reading
+from detector_ood.terms.parts.term import Familiar, Reading, dot
 
 
 class Certainty(LogitTerm):
@@ -34,5 +34,5 @@ class Certainty(LogitTerm):
             doubt = gaps.logsumexp(1)
         else:
             doubts = softplus(-reading.values)
-            doubt = doubts.gather(1, own)[:, 0] + doubts @ self.is_objectness
+            doubt = doubts.gather(1, own)[:, 0] + dot(doubts, self.is_objectness)
         return -doubt / 4 - (gaps + self.mask).logsumexp(1)

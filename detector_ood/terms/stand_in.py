@@ -8,7 +8,7 @@ After Hendrycks et al., "Deep Anomaly Detection with Outlier Exposure", 2019, bu
 import torch
 from torch import Tensor
 
-from detector_ood.terms.parts.term import Familiar, Reading, Setting, Term, class_means, squares
+from detector_ood.terms.parts.term import Familiar, Reading, Setting, Term, class_means, dot, squares
 
 _RIDGE = 0.03  # as a share of each view's variance within a class
 _FEW = 10
@@ -40,4 +40,4 @@ class StandIn(Term):
         self.keep(direction=direction, offsets=means @ direction)
 
     def forward(self, reading: Reading) -> Tensor:
-        return reading.inside @ self.direction - self.offsets.index_select(0, reading.classes)
+        return dot(reading.inside, self.direction) - self.offsets.index_select(0, reading.classes)

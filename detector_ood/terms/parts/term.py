@@ -86,6 +86,11 @@ def squares(x: Tensor) -> Tensor:
     return (x * x).sum(1)
 
 
+def dot(x: Tensor, vector: Tensor) -> Tensor:
+    """`x @ vector`, which older builds of ONNX Runtime cannot do for no rows."""
+    return (x * vector).sum(1)
+
+
 def class_means(x: Tensor, classes: Tensor, class_count: int, prior_boxes: float = 1e-3) -> Tensor:
     """(C + 1, D), each drawn towards the overall mean as if by so many boxes."""
     totals = x.new_zeros(class_count + 1, x.shape[1]).index_add_(0, classes, x) + prior_boxes * x.mean(0)
