@@ -280,10 +280,10 @@ def drift() -> Rows:
 
 
 def draw() -> None:
-    """The tracks whose per-frame flag changes most."""
+    """Of the tracks that are judged rightly, those whose per-frame flag changes most."""
     figure, axes = panels(1, 2, 4.5, 2.6)
     for axis, is_unknown, name in zip(axes[0], (False, True), ("YOLO long pans", "YOLO pans"), strict=True):
-        own = (each for each in tracks(name) if each.is_unknown == is_unknown)
+        own = (each for each in tracks(name) if each.is_unknown == is_unknown == any(each.verdicts[:60]))
         track = max(own, key=lambda each: np.count_nonzero(np.diff(each.p_values[:60] <= 0.05)))
         p_values, frames = track.p_values[:60], np.arange(len(track.p_values[:60]))
         axis.fill_between(
@@ -297,7 +297,7 @@ def draw() -> None:
             ylabel="p-value",
             ylim=(1e-3, 1),
         )
-    axes[0][1].legend(loc="upper right")
+    axes[0][0].legend(loc="lower right")
     write_whole(ROOT / "docs/tracks.png", as_png(figure))
 
 
