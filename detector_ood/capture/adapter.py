@@ -21,7 +21,6 @@ from detector_ood.core.tracing import is_compiling, refuse_tracing
 from detector_ood.core.views import LOGITS, Source, from_source
 from detector_ood.data import Dataset
 
-_STAMPED = 16  # so many weights are watched across the network, and as many of its last ones
 ENTRY_POINT_GROUP = "detector_ood.adapters"
 
 
@@ -126,7 +125,7 @@ class Adapter(ABC):
         """Quick to take, and another once weights have been loaded or trained."""
         if vars(self).get("_stamped", (None,))[0] is not (network := self.network):
             places = [(each._parameters, name) for each in network.modules() for name in each._parameters]
-            self._stamped = network, places[:: -(len(places) // _STAMPED + 1)] + places[-_STAMPED:]
+            self._stamped = network, places
         weights = [table.get(name) for table, name in self._stamped[1]]
         return [id(each) + (0 if each is None or each.is_inference() else each._version) for each in weights]
 

@@ -76,11 +76,11 @@ def test_an_uncovered_class_is_reported_and_scored_against_the_others(caplog):
     head = OODHead.fit(*blobs(300), class_names=["a", "b", "c", "yeti"])
     assert "'yeti'" in caplog.text
     assert head.uncovered_classes == ["yeti"]
-    for label in (3, 17):
-        like_known, strange = (head(blobs(90, seed=1, shift=shift)[0], torch.full((90,), label)) for shift in (0, 9))
-        assert like_known.log_likelihood.median() > strange.log_likelihood.max() > -1e4
-        assert like_known.is_ood.float().mean() < 0.3
-        assert strange.is_ood.all()
+    like_known, strange = (head(blobs(90, seed=1, shift=shift)[0], torch.full((90,), 3)) for shift in (0, 9))
+    assert like_known.log_likelihood.median() > strange.log_likelihood.max() > -1e4
+    assert like_known.is_ood.float().mean() < 0.3
+    assert strange.is_ood.all()
+    assert head(blobs(90, seed=1)[0], torch.full((90,), 4)).is_ood.all()  # the detector has no such label
 
 
 def test_a_misspelt_term_is_refused_before_the_detector_starts(detector, toy_data):
